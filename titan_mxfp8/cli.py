@@ -1,0 +1,34 @@
+"""The `titan-mxfp8` command. Each subcommand is a module with `main(argv) -> int`."""
+
+import argparse
+import importlib
+import signal
+import sys
+
+from titan_mxfp8.errors import UsageError
+
+COMMANDS = {
+    "train": ("titan_mxfp8.train", "train a model from a TorchTitan TOML file"),
+    "compare": ("titan_mxfp8.compare.command", "find out whether MXFP8 hurts a model's loss"),
+    "bench": ("titan_mxfp8.bench.command", "time the layer and its kernels beside their peers"),
+    "doctor": ("titan_mxfp8.doctor", "check this machine and the backend that it gets"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="titan-mxfp8", description="MXFP8 Mixture-of-Experts training for TorchTitan."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    try:
+        return importlib.import_module(module).main(argv[1:])
+    except UsageError as error:
+        print(f"titan-mxfp8: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("titan-mxfp8: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT

@@ -1,0 +1,48 @@
+"""Adds our flavors, datasets, tokenizer and CPU support to TorchTitan."""
+
+import functools
+import logging
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torchtitan.models.moe.moe import TokenChoiceTopKRouter
+from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
+from torchtitan.tools.logging import logger
+
+from titan_mxfp8.titan import cpu, data
+from titan_mxfp8.titan.flavors import FLAVORS
+from titan_mxfp8.titan.validation import Validator
+
+_init_router_weight = TokenChoiceTopKRouter.init_weights
+
+
+@functools.cache
+def register() -> None:
+    """Extend TorchTitan's text models, under their own names. Later calls do nothing."""
+    for name, flavors in FLAVORS.items():
+        stock = get_train_spec(name)
+        extended = replace(
+            stock,
+            model_args={**stock.model_args, **flavors},
+            build_tokenizer_fn=data.build_tokenizer,
+            build_dataloader_fn=data.build_dataloader,
+            build_validator_fn=Validator,
+        )
+        register_train_spec(name, extended)
+    TokenChoiceTopKRouter.init_weights = _init_router
+    logger.addFilter(_is_relevant)
+    if not torch.accelerator.is_available():
+        cpu.enable()
+
+
+def _init_router(router: TokenChoiceTopKRouter, init_std: float) -> None:
+    _init_router_weight(router, init_std)
+    if router.gate.bias is not None:  # gpt_oss has one, and TorchTitan leaves it uninitialized
+        nn.init.zeros_(router.gate.bias)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """Drop TorchTitan's warnings that the byte tokenizer is no folder."""
+    message = str(record.msg)
+    return f"path {data.BYTES} does not" not in message and f"path: {data.BYTES}/" not in message
