@@ -1,0 +1,126 @@
+"""What a backend provides, and the types that it trades in.
+
+T tokens, K experts per token, R routed rows, E experts, D model width, H hidden width,
+N and C the rows and columns of a weight. A slot is one of the T * K choices, in row-major order.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+MAX_EXPERTS = 8192
+
+
+class MX(NamedTuple):
+    """MXFP8: e4m3 values and e8m0 scales, the latter as uint8.
+
+    Rows are [R, C] with scales [R, C/32]. Weights are [E, N, C] with scales [E, N/32, C/32].
+    The last axis is contiguous, and each row of values starts on a 16-byte boundary.
+    """
+
+    values: Tensor
+    scales: Tensor
+
+    @classmethod
+    def empty(cls, shape: Sequence[int], device: torch.device, *, tiles: bool = False) -> "MX":
+        *batch, rows, columns = shape
+        scale_shape = (*batch, rows // BLOCK if tiles else rows, columns // BLOCK)
+        return cls(
+            torch.empty(shape, dtype=torch.float8_e4m3fn, device=device),
+            torch.empty(scale_shape, dtype=torch.uint8, device=device),
+        )
+
+
+class Routing(NamedTuple):
+    """Which rows belong to which expert. Rows are sorted by expert, with no padding."""
+
+    offs_E: Tensor  # int32: where each expert's rows end
+    slot_R: Tensor | None = None  # int32; None when the tokens are the rows already
+    row_TK: Tensor | None = None  # int32: the inverse of slot_R, -1 for a dropped slot
+
+
+class Gating(NamedTuple):
+    """What stands between the two GEMMs of an expert."""
+
+    scores_TK: Tensor | None = None  # fp32, contiguous
+    score_before: bool = False  # the score scales the expert's input, not its output
+    # gpt-oss: gate and up alternate column by column, are clamped here, and may have a bias.
+    limit: float | None = None
+    bias_E2H: Tensor | None = None  # fp32, contiguous
+
+
+class SwigluGrads(NamedTuple):
+    pre_R2H: MX  # the gradient of the pre-activation, as `rows` would give it
+    hidden_RH: MX  # the forward result again, fit for `weight_grad` only
+    scores_TK: Tensor | None
+    bias_E2H: Tensor | None
+
+
+class Backend(Protocol):
+    """Casts, grouped GEMMs and the fused steps between them. None is differentiable.
+
+    Tensors are bf16 or fp32 with any strides, and widths are multiples of 32. Any row count
+    works, zero too. The callers have checked their arguments.
+    """
+
+    def quantize(self, x: Tensor) -> MX:
+        """Exact 1x32 blocks along the last axis, for any rank."""
+
+    def quantize_into(self, x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
+        """`quantize`, with each token written to each of its rows. `out_RD` may be strided."""
+
+    def quantize_weight(self, w_ENC: Tensor) -> MX:
+        """Round to bf16, then exact 32x32 tiles."""
+
+    def route(self, ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Routing:
+        """A stable sort of the slots by expert. An id out of range is an error.
+
+        With `num_rows`, an id of -1 drops its slot, and at most `num_rows` slots may remain.
+        """
+
+    def rows(self, x_TD: Tensor | MX, routing: Routing) -> MX:
+        """The routed rows as the left operand of `matmul`. Scales may be tied within a row."""
+
+    def weight(self, parts_ENC: Sequence[Tensor | MX]) -> MX:
+        """The right operand of `matmul`, from weights or from their `quantize_weight`.
+
+        Two parts are joined along N, 32 rows from each in turn. Scales may be tied along C.
+        """
+
+    def matmul(
+        self, a: MX, w_ENC: MX, offs_E: Tensor, dtype: torch.dtype, *, transposed: bool = False
+    ) -> Tensor:
+        """Each expert's rows times its weight: a_RC @ w.mT, or a_RN @ w if `transposed`.
+
+        Rows past the last offset give zeros.
+        """
+
+    def weight_grad(
+        self,
+        a_RN: MX,
+        b_RC: MX,
+        routing: Routing,
+        out_ENC: Sequence[Tensor],
+        *,
+        gather: tuple[bool, bool] = (False, False),
+        accumulate: bool = False,
+    ) -> None:
+        """Each expert's a.mT @ b, with both cast again in blocks along its rows.
+
+        `out_ENC` is one or two parts, as in `weight`, of equal strides and with contiguous
+        matrices. An operand with `gather` set holds tokens, not rows. Only fp32 can `accumulate`.
+        """
+
+    def swiglu(self, pre_R2H: Tensor, routing: Routing, gating: Gating) -> MX:
+        """The scored hidden rows, as `rows` would give them. `pre_R2H` is contiguous bf16."""
+
+    def swiglu_backward(
+        self, grad_RH: Tensor, pre_R2H: Tensor, routing: Routing, gating: Gating
+    ) -> SwigluGrads:
+        """The gradients of `swiglu`. `grad_RH` is contiguous bf16."""
+
+    def combine(self, rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
+        """Sum each token's contiguous bf16 rows in fp32, in slot order."""

@@ -1,0 +1,1 @@
+"""The differentiable public functions, written once above the backends."""

@@ -1,0 +1,71 @@
+"""`quantize`, and the boundary between our values and scales and torchao's `MXTensor`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import select
+from ..backends.interface import BLOCK, MX
+from .checks import check_tensor, check_width
+
+
+@torch.library.custom_op("titan_mxfp8::quantize", mutates_args=())
+def quantize_op(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    values, scales = select(x.device, backend).quantize(x)
+    return values, scales
+
+
+@quantize_op.register_fake
+def _(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    scales = x.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK), dtype=torch.uint8)
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales
+
+
+def to_mx_tensor(x: MX, dtype: torch.dtype) -> Tensor:
+    """`dtype` is that of the tensor that `x` stands for, and of its gradient."""
+    # Imported here because torchao takes seconds to load, and the trainer never needs it.
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    scales = x.scales.view(torch.float8_e8m0fnu)
+    return MXTensor(
+        x.values, scales, x.values.dtype, BLOCK, dtype, KernelPreference.EMULATED, None, False
+    )
+
+
+def from_mx_tensor(x: Any) -> Tensor | MX:
+    """The values and scales of an `MXTensor`. Any other tensor passes through."""
+    if not hasattr(x, "qdata"):
+        return x
+    if (x.elem_dtype, x.block_size, x.is_swizzled_scales) != (torch.float8_e4m3fn, BLOCK, False):
+        raise ValueError(
+            f"an MXTensor must be e4m3 in blocks of {BLOCK} with unswizzled scales, but this one "
+            f"is {x.elem_dtype} in blocks of {x.block_size}, swizzled={x.is_swizzled_scales}"
+        )
+    if x.qdata.stride(-1) != 1:
+        raise ValueError(
+            "an MXTensor must have its blocks along the last axis, but this one is transposed"
+        )
+    scales = x.scale.view(torch.uint8).reshape(*x.shape[:-1], x.shape[-1] // BLOCK)
+    return MX(x.qdata, scales)
+
+
+class _Quantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return to_mx_tensor(MX(*quantize_op(x, "auto")), x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def quantize(x: Tensor) -> Tensor:
+    """Cast to MXFP8 in blocks of 32 along the last axis. Pass `x.mT` for the column-wise cast.
+
+    Returns torchao's `MXTensor`, with unswizzled scales. Gradients pass straight through.
+    """
+    check_tensor("x", x, None)
+    check_width("the last axis of x", x.shape[-1] if x.ndim else 0)
+    return _Quantize.apply(x)

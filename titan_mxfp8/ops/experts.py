@@ -1,0 +1,343 @@
+"""The forward and backward passes of the expert layer on one device, each as one op.
+
+T tokens, K experts per token, R routed rows, E experts, D model width, H hidden width.
+routed.py makes them differentiable and puts the exchange between ranks around them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import select
+from ..backends.interface import MX, Backend, Gating, Routing
+from ..backends.reference import dequantize
+from .operands import flatten, grad_to_add_to, unflatten, weight_data
+
+
+@dataclass(frozen=True)
+class Options:
+    score_before_experts: bool = False
+    # gpt-oss: the clamp of its SwiGLU. Its fused weight alternates gate and up, row by row.
+    swiglu_limit: float | None = None
+    backend: str = "auto"
+    # Save the cast weights for backward. Under FSDP that would undo resharding, so cast again.
+    keep_weights: bool = True
+    # Let the GEMM add to an existing fp32 `.grad`. Wrong under `torch.autograd.grad`.
+    add_to_grad: bool = False
+
+
+class Weights(NamedTuple):
+    gate: Tensor  # [E, H, D], or gate and up in one, [E, 2H, D]
+    up: Tensor | None
+    down: Tensor  # [E, D, H]
+    gate_up_bias: Tensor | None = None  # [E, 2H]; both biases go with `swiglu_limit`
+    down_bias: Tensor | None = None  # [E, D]
+
+
+def _parts(weights: Sequence[Tensor | MX], limit: float | None) -> list[Tensor | MX]:
+    """Gate and up as the backend joins them. A fused weight is two halves, but for gpt-oss's."""
+    if len(weights) == 2 or limit is not None:
+        return list(weights)
+    if isinstance(fused := weights[0], MX):
+        return list(map(MX, fused.values.chunk(2, 1), fused.scales.chunk(2, 1)))
+    return list(fused.chunk(2, 1))
+
+
+def _casts_in_place(x_scales: Tensor | None, ids_TK: Tensor | None) -> bool:
+    """With one row a token at most, a cast of the tokens before routing would be a wasted pass."""
+    return x_scales is None and (ids_TK is None or ids_TK.shape[1] == 1)
+
+
+def _dispatch(
+    backend: Backend, x_TD: Tensor | MX, routing: Routing, in_place: bool
+) -> tuple[MX, MX]:
+    """The routed rows, and the smallest form of them for the weight gradient: rows or tokens."""
+    if in_place:
+        rows_RD = backend.rows(x_TD, routing)
+        return rows_RD, rows_RD
+    tokens_TD = x_TD if isinstance(x_TD, MX) else backend.quantize(x_TD)
+    return backend.rows(tokens_TD, routing), tokens_TD
+
+
+def _project(
+    backend: Backend, a: MX, w: MX, routing: Routing, dtype: torch.dtype, transposed: bool
+) -> Tensor:
+    """The GEMM that ends a pass, and the sum over each token's experts."""
+    if routing.row_TK is None:
+        return backend.matmul(a, w, routing.offs_E, dtype, transposed=transposed)
+    rows_RD = backend.matmul(a, w, routing.offs_E, torch.bfloat16, transposed=transposed)
+    return backend.combine(rows_RD, routing.row_TK, dtype)
+
+
+@torch.library.custom_op("titan_mxfp8::experts", mutates_args=())
+def _forward(
+    x: Tensor,
+    x_scales: Tensor | None,
+    scores: Tensor | None,
+    ids: Tensor | None,
+    weights: list[Tensor],
+    weight_scales: list[Tensor | None],
+    bias: Tensor | None,
+    num_rows: int | None,
+    dtype: torch.dtype,
+    score_before: bool,
+    limit: float | None,
+    backend_choice: str,
+    keep_weights: bool,
+) -> list[Tensor]:
+    """Returns the output, the pre-activation, the routing, and the casts that it made and keeps."""
+    backend = select(x.device, backend_choice)
+    *gate_up, down = map(unflatten, weights, weight_scales)
+    w_gate_up, w_down = backend.weight(_parts(gate_up, limit)), backend.weight([down])
+    if ids is None:
+        routing = Routing(x.new_full((1,), len(x), dtype=torch.int32))
+    else:
+        routing = backend.route(ids, len(weights[0]), num_rows)
+    in_place = _casts_in_place(x_scales, ids)
+    rows_RD, kept = _dispatch(backend, unflatten(x, x_scales), routing, in_place)
+    pre_R2H = backend.matmul(rows_RD, w_gate_up, routing.offs_E, torch.bfloat16)
+    del rows_RD
+    hidden_RH = backend.swiglu(pre_R2H, routing, Gating(scores, score_before, limit, bias))
+    return [
+        _project(backend, hidden_RH, w_down, routing, dtype, transposed=False),
+        pre_R2H,
+        *(index for index in routing if index is not None),
+        *((*w_gate_up, *w_down) if keep_weights else ()),
+        *(kept if x_scales is None else ()),
+    ]
+
+
+@_forward.register_fake
+def _(x, x_scales, scores, ids, weights, weight_scales, bias, num_rows, dtype, *options):  # type: ignore[no-untyped-def]
+    E, D, H = weights[-1].shape
+    R = x.shape[0] if ids is None else ids.numel() if num_rows is None else num_rows
+    indices = [(E,)] if ids is None else [(E,), (R,), ids.shape]
+    out = [x.new_empty(x.shape, dtype=dtype), x.new_empty((R, 2 * H), dtype=torch.bfloat16)]
+    out += [x.new_empty(shape, dtype=torch.int32) for shape in indices]
+    for shape in ((E, 2 * H, D), (E, D, H)) if options[-1] else ():
+        out += MX.empty(shape, x.device, tiles=True)
+    if x_scales is None:
+        out += MX.empty((R, D) if _casts_in_place(x_scales, ids) else x.shape, x.device)
+    return out
+
+
+def _backward_into(
+    grad_TD: Tensor | MX,
+    saved: Sequence[Tensor],
+    kept_rows: bool,
+    gating: Gating,
+    weights: Sequence[Tensor | MX],
+    backend_choice: str,
+    x_dtype: torch.dtype | None,
+    weight_grads: Sequence[Tensor | None],
+    accumulate: bool,
+) -> list[Tensor | None]:
+    """Writes the weights' gradients, and returns those of the input, the scores and the bias."""
+    pre_R2H, *rest = saved
+    backend = select(pre_R2H.device, backend_choice)
+    indices = 1 if gating.scores_TK is None else 3
+    routing, casts, kept = Routing(*rest[:indices]), rest[indices:-2], MX(*rest[-2:])
+    *gate_up_grads, down_grad = weight_grads
+
+    in_place = _casts_in_place(flatten(grad_TD)[1], routing.row_TK)
+    rows_RD, grad_kept = _dispatch(backend, grad_TD, routing, in_place)
+    w_down = MX(*casts[2:]) if casts else backend.weight(weights[-1:])
+    grad_RH = backend.matmul(rows_RD, w_down, routing.offs_E, torch.bfloat16, transposed=True)
+    del rows_RD, w_down
+    grads = backend.swiglu_backward(grad_RH, pre_R2H, routing, gating)
+    del grad_RH
+    if down_grad is not None:
+        backend.weight_grad(
+            grad_kept,
+            grads.hidden_RH,
+            routing,
+            [down_grad],
+            gather=(not in_place, False),
+            accumulate=accumulate,
+        )
+    if gate_up_grads[0] is not None:
+        backend.weight_grad(
+            grads.pre_R2H,
+            kept,
+            routing,
+            _parts(gate_up_grads, gating.limit),  # type: ignore[arg-type]
+            gather=(False, not kept_rows),
+            accumulate=accumulate,
+        )
+    grad_x = None
+    if x_dtype is not None:
+        w_gate_up = MX(*casts[:2]) if casts else backend.weight(_parts(weights[:-1], gating.limit))
+        grad_x = _project(backend, grads.pre_R2H, w_gate_up, routing, x_dtype, transposed=True)
+    return [grad_x, grads.scores_TK, grads.bias_E2H]
+
+
+def _empty_grads(weights: Sequence[Tensor], dtypes: Sequence[torch.dtype | None]) -> list[Tensor]:
+    """Gate and up share a GEMM, so `dtypes` has one entry for them and one for down."""
+    each = [dtypes[0]] * (len(weights) - 1) + [dtypes[1]]
+    return [w.new_empty(w.shape if d else 0, dtype=d) for w, d in zip(weights, each, strict=True)]
+
+
+@torch.library.custom_op("titan_mxfp8::experts_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    grad_scales: Tensor | None,
+    scores: Tensor | None,
+    bias: Tensor | None,
+    weights: list[Tensor],
+    x_dtype: torch.dtype | None,
+    gate_up_dtype: torch.dtype | None,
+    down_dtype: torch.dtype | None,
+    weight_scales: list[Tensor | None],
+    saved: list[Tensor],
+    kept_rows: bool,
+    score_before: bool,
+    limit: float | None,
+    backend_choice: str,
+) -> list[Tensor]:
+    """A dtype of None skips that gradient, and an empty tensor stands for it."""
+    weight_grads = _empty_grads(weights, (gate_up_dtype, down_dtype))
+    grads = _backward_into(
+        unflatten(grad, grad_scales),
+        saved,
+        kept_rows,
+        Gating(scores, score_before, limit, bias),
+        list(map(unflatten, weights, weight_scales)),
+        backend_choice,
+        x_dtype,
+        [g if g.numel() else None for g in weight_grads],
+        accumulate=False,
+    )
+    return [*(grad.new_empty(0) if g is None else g for g in grads), *weight_grads]
+
+
+@_backward.register_fake
+def _(grad, grad_scales, scores, bias, weights, x_dtype, gate_up_dtype, down_dtype, *rest):  # type: ignore[no-untyped-def]
+    return [
+        grad.new_empty(grad.shape, dtype=x_dtype) if x_dtype else grad.new_empty(0),
+        *(grad.new_empty(0) if t is None else t.new_empty(t.shape) for t in (scores, bias)),
+        *_empty_grads(weights, (gate_up_dtype, down_dtype)),
+    ]
+
+
+def _matrices(weights: Weights) -> tuple[list[Tensor], list[Tensor | None]]:
+    pairs = [flatten(weight_data(w)) for w in weights[:3] if w is not None]
+    return [data for data, _ in pairs], [scales for _, scales in pairs]
+
+
+def _fp32(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def _bias_shares(scores_TK: Tensor, ids_TK: Tensor, experts: int, options: Options) -> Tensor:
+    """How much of each expert's output bias each token gets, as [T, K, E]."""
+    chosen_TKE = ids_TK[..., None] == torch.arange(experts, device=ids_TK.device)
+    return chosen_TKE.float() if options.score_before_experts else chosen_TKE * scores_TK[..., None]
+
+
+def forward(
+    x_TD: Tensor | MX,
+    scores_TK: Tensor | None,
+    ids_TK: Tensor | None,
+    weights: Weights,
+    options: Options,
+    dtype: torch.dtype,
+    num_rows: int | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The layer's output in `dtype`, and the tensors to hand to `backward`.
+
+    With no scores and no ids it is a dense FFN: one expert that takes every token. With
+    `num_rows`, an id of -1 drops its slot, and exactly that many slots must remain.
+    """
+    out_TD, *saved = _forward(
+        *flatten(x_TD),
+        _fp32(scores_TK),
+        ids_TK,
+        *_matrices(weights),
+        _fp32(weights.gate_up_bias),
+        num_rows,
+        dtype,
+        options.score_before_experts,
+        options.swiglu_limit,
+        options.backend,
+        options.keep_weights,
+    )
+    if weights.down_bias is not None and scores_TK is not None and ids_TK is not None:
+        with torch.autocast(out_TD.device.type, enabled=False):
+            shares_TE = _bias_shares(scores_TK.float(), ids_TK, len(weights.down), options).sum(1)
+            out_TD += shares_TE @ weights.down_bias.float()
+    return out_TD, [*saved, *(x_TD if isinstance(x_TD, MX) else ())]
+
+
+def backward(
+    grad_TD: Tensor | MX,
+    saved: Sequence[Tensor],
+    scores_TK: Tensor | None,
+    ids_TK: Tensor | None,
+    weights: Weights,
+    options: Options,
+    *,
+    x_was_mx: bool,
+    x_dtype: torch.dtype | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the input (in `x_dtype`, if any), the scores, and each of `weights`.
+
+    `needs` has one flag for each of `weights`. The scores' gradient is fp32.
+    """
+    matrices = [w for w in weights[:3] if w is not None]
+    data, scales = _matrices(weights)
+    scores_TK, bias = _fp32(scores_TK), _fp32(weights.gate_up_bias)
+    kept_rows = not x_was_mx and _casts_in_place(None, ids_TK)
+    score_before, limit = options.score_before_experts, options.swiglu_limit
+    targets = [
+        grad_to_add_to(w) if options.add_to_grad and w.requires_grad else None for w in matrices
+    ]
+    if all(target is not None for target in targets):
+        grad_x, grad_scores, grad_bias = _backward_into(
+            grad_TD,
+            saved,
+            kept_rows,
+            Gating(scores_TK, score_before, limit, bias),
+            list(map(unflatten, data, scales)),
+            options.backend,
+            x_dtype,
+            targets,
+            accumulate=True,
+        )
+        grad_gate = grad_up = grad_down = None
+    else:
+        grad_x, grad_scores, grad_bias, grad_gate, *others, grad_down = _backward(
+            *flatten(grad_TD),
+            scores_TK,
+            bias,
+            data,
+            x_dtype,
+            weights.gate.dtype if needs[0] or needs[1] else None,
+            weights.down.dtype if needs[2] else None,
+            scales,
+            list(saved),
+            kept_rows,
+            score_before,
+            limit,
+            options.backend,
+        )
+        grad_up = others[0] if others else None
+
+    grad_down_bias = None
+    if weights.down_bias is not None and scores_TK is not None and ids_TK is not None:
+        grad_TD = dequantize(grad_TD) if isinstance(grad_TD, MX) else grad_TD.float()
+        with torch.autocast(grad_TD.device.type, enabled=False):
+            shares_TKE = _bias_shares(scores_TK, ids_TK, len(weights.down), options)
+            grad_down_bias = shares_TKE.sum(1).mT @ grad_TD
+            if not score_before:
+                dots_TK = (grad_TD @ weights.down_bias.float().mT).gather(1, ids_TK.clamp(0).long())
+                grad_scores = grad_scores + dots_TK * (ids_TK >= 0)
+    grads = (grad_gate, grad_up, grad_down, grad_bias, grad_down_bias)
+    return (
+        None if x_dtype is None else grad_x,
+        None if scores_TK is None else grad_scores,
+        *(grad if needed else None for grad, needed in zip(grads, needs, strict=True)),
+    )

@@ -1,0 +1,102 @@
+"""`routed_experts`. T tokens, K experts per token, E experts, D model width, H hidden width."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import experts
+from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
+from .experts import Options, Weights
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        options: Options,
+        ids_TK: Tensor | None,
+        x_TD: Tensor,
+        scores_TK: Tensor | None,
+        *weights: Any,
+    ) -> Tensor:
+        out_TD, saved = experts.forward(
+            x_TD, scores_TK, ids_TK, Weights(*weights), options, x_TD.dtype
+        )
+        ctx.save_for_backward(scores_TK, ids_TK, *weights, *saved)
+        ctx.options, ctx.dtype = options, x_TD.dtype
+        return out_TD
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor | None, ...]:
+        scores_TK, ids_TK, *rest = ctx.saved_tensors
+        count = len(Weights._fields)
+        grads = experts.backward(
+            grad_TD,
+            rest[count:],
+            scores_TK,
+            ids_TK,
+            Weights(*rest[:count]),
+            ctx.options,
+            x_was_mx=False,
+            x_dtype=ctx.dtype if ctx.needs_input_grad[2] else None,
+            needs=ctx.needs_input_grad[4:],
+        )
+        return None, None, *grads
+
+
+def _check(x: Tensor, scores: Tensor | None, ids: Tensor | None, weights: Weights) -> None:
+    check_tensor("x", x, "TD")
+    check_tensor("w_gate", weights.gate, "EHD")
+    check_tensor("w_down", weights.down, "EDH")
+    (T, D), E, H = x.shape, weights.down.shape[0], weights.down.shape[2]
+    check_width("the model width", D)
+    check_width("the experts' hidden size", H)
+    check_shape("w_down", weights.down, (E, D, H), "x")
+    check_shape("w_gate", weights.gate, (E, 2 * H if weights.up is None else H, D), "w_down")
+    if weights.up is not None:
+        check_tensor("w_up", weights.up, "EHD")
+        check_shape("w_up", weights.up, (E, H, D), "w_down")
+    if ids is not None and scores is not None:
+        check_tensor("scores", scores, "TK")
+        check_tensor("expert_ids", ids, "TK", (torch.int64, torch.int32))
+        check_shape("expert_ids", ids, (T, ids.shape[1]), "x")
+        check_shape("scores", scores, (T, ids.shape[1]), "expert_ids")
+    check_counts(E, T if ids is None else ids.numel())
+    check_devices(
+        x=x,
+        scores=scores,
+        expert_ids=ids,
+        w_gate=weights.gate,
+        w_up=weights.up,
+        w_down=weights.down,
+    )
+
+
+def apply_experts(
+    x: Tensor, scores: Tensor | None, ids: Tensor | None, weights: Weights, options: Options
+) -> Tensor:
+    """`routed_experts` with every variant that the hosts need. No scores and ids: a dense FFN."""
+    _check(x, scores, ids, weights)
+    return _Experts.apply(options, ids, x, scores, *weights)
+
+
+def routed_experts(
+    x: Tensor,
+    scores: Tensor,
+    expert_ids: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    *,
+    score_before_experts: bool = False,
+) -> Tensor:
+    """Send each token to its SwiGLU experts and sum the scored results, all GEMMs in MXFP8.
+
+    `x` is [T, D]; `scores` and `expert_ids` are [T, K]; `w_gate` and `w_up` are [E, H, D];
+    `w_down` is [E, D, H]. Returns [T, D] in `x`'s dtype.
+    """
+    options = Options(score_before_experts=score_before_experts)
+    return apply_experts(x, scores, expert_ids, Weights(w_gate, w_up, w_down), options)
