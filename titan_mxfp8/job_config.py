@@ -1,13 +1,18 @@
 """The module that `[job] custom_config_module` names. Importing it plugs us into TorchTitan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from torchtitan.protocols.model_converter import register_model_converter
+
+from titan_mxfp8.titan.converter import MXFP8Converter
+from titan_mxfp8.titan.options import MXFP8
 from titan_mxfp8.titan.setup import register
 
 
 @dataclass
 class JobConfig:
-    pass
+    mxfp8: MXFP8 = field(default_factory=MXFP8)
 
 
 register()
+register_model_converter(MXFP8Converter, "mxfp8")

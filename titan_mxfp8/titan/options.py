@@ -1,0 +1,44 @@
+"""The `[mxfp8]` section of a config, which is also the options of `convert`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
+
+
+@dataclass
+class MXFP8:
+    experts: bool = True
+    """Convert the routed experts."""
+
+    linears: bool = False
+    """Convert attention projections, dense FFNs and shared experts."""
+
+    small_linears: bool = False
+    """With `linears`, also convert those too small to gain: to study the loss of a small model."""
+
+    exclude: list[str] = field(default_factory=list)
+    """Modules to leave alone, such as "layers.1" or "attention.wk". Matches whole dotted parts."""
+
+    dispatch: Literal["mxfp8", "bf16"] = "mxfp8"
+    """The format of tokens in the expert-parallel all-to-all."""
+
+    all_gather: Literal["mxfp8", "bf16"] = "mxfp8"
+    """The format of converted weights in the FSDP all-gather."""
+
+    backend: Literal["auto", "reference"] = "auto"
+    """The fastest backend for the device, or exact MXFP8 in plain PyTorch."""
+
+    def __post_init__(self) -> None:
+        # TorchTitan's own reader checks no value: it would take "false" for true.
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if rule := _broken_rule(value, option.type):
+                raise ValueError(f"mxfp8.{option.name} is {value!r}, but must be {rule}.")
+
+
+def _broken_rule(value: Any, hint: Any) -> str | None:
+    if hint is bool:
+        return None if isinstance(value, bool) else "true or false"
+    if hint == list[str]:
+        names = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+        return None if names else 'a list of module names, such as ["layers.1"]'
+    return None if value in get_args(hint) else " or ".join(map(repr, get_args(hint)))
