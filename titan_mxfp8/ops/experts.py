@@ -27,6 +27,8 @@ class Options:
     keep_weights: bool = True
     # Let the GEMM add to an existing fp32 `.grad`. Wrong under `torch.autograd.grad`.
     add_to_grad: bool = False
+    # What tokens and output gradients travel in between ranks: "mxfp8" or "bf16".
+    dispatch: str = "mxfp8"
 
 
 class Weights(NamedTuple):

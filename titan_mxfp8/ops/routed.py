@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
 
+from ..parallel import dispatch
+from ..parallel.all_to_all import check_group
+from ..parallel.dispatch import Pending
 from . import experts
 from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
 from .experts import Options, Weights
@@ -75,12 +79,34 @@ def _check(x: Tensor, scores: Tensor | None, ids: Tensor | None, weights: Weight
     )
 
 
+def start_experts(
+    x: Tensor,
+    scores: Tensor | None,
+    ids: Tensor | None,
+    weights: Weights,
+    options: Options,
+    group: ProcessGroup | None = None,
+) -> Pending:
+    """`apply_experts`, which returns while the other ranks' replies are in flight."""
+    _check(x, scores, ids, weights)
+    if group is not None:
+        check_group(group)
+        if group.size() > 1 and scores is not None and ids is not None:
+            check_counts(weights.down.shape[0] * group.size(), ids.numel())
+            return dispatch.start(x, scores, ids, weights, options, group)
+    return Pending(_Experts.apply(options, ids, x, scores, *weights))
+
+
 def apply_experts(
-    x: Tensor, scores: Tensor | None, ids: Tensor | None, weights: Weights, options: Options
+    x: Tensor,
+    scores: Tensor | None,
+    ids: Tensor | None,
+    weights: Weights,
+    options: Options,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
     """`routed_experts` with every variant that the hosts need. No scores and ids: a dense FFN."""
-    _check(x, scores, ids, weights)
-    return _Experts.apply(options, ids, x, scores, *weights)
+    return start_experts(x, scores, ids, weights, options, group).wait()
 
 
 def routed_experts(
@@ -92,11 +118,15 @@ def routed_experts(
     w_down: Tensor,
     *,
     score_before_experts: bool = False,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
     """Send each token to its SwiGLU experts and sum the scored results, all GEMMs in MXFP8.
 
     `x` is [T, D]; `scores` and `expert_ids` are [T, K]; `w_gate` and `w_up` are [E, H, D];
     `w_down` is [E, D, H]. Returns [T, D] in `x`'s dtype.
+
+    With a `group`, rank r passes experts r * E to (r + 1) * E - 1, and the ids are global.
+    Every rank must call this, with any T, and run the backward pass for the same inputs.
     """
     options = Options(score_before_experts=score_before_experts)
-    return apply_experts(x, scores, expert_ids, Weights(w_gate, w_up, w_down), options)
+    return apply_experts(x, scores, expert_ids, Weights(w_gate, w_up, w_down), options, group)
