@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import MX
+from ..parallel.gathered import GatheredWeight
 
 
 def weight_data(weight: Tensor) -> Tensor | MX:
     """What the casts read: the tiles of a weight that FSDP gathered in MXFP8, or the weight."""
-    return getattr(weight, "mx_tiles", weight)
+    if isinstance(weight, GatheredWeight):
+        return MX(weight.tile_values, weight.tile_scales)
+    return weight
 
 
 def flatten(x: Tensor | MX) -> tuple[Tensor, Tensor | None]:
