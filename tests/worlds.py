@@ -19,7 +19,7 @@ TINY = (
     "--training.steps=3",
     "--training.seq_len=32",
     "--training.local_batch_size=2",
-    "--validation.enable=false",
+    "--validation.no-enable",
     "--validation.seq_len=32",
     "--validation.local_batch_size=2",
     "--lr_scheduler.warmup_steps=1",

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 
@@ -24,6 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    sys.path.append(os.getcwd())  # as `python -m` does, for the modules that a config names
     try:
         return importlib.import_module(module).main(argv[1:])
     except UsageError as error:

@@ -1,6 +1,7 @@
 """Start the ranks of a job with torchrun's launcher, and report the one that failed first."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -19,28 +20,34 @@ if TYPE_CHECKING:
 _ERROR_FILE = "TITAN_MXFP8_ERROR_FILE"
 
 
-def spawn(nproc: int, argv: list[str]) -> int:
-    """Run `titan-mxfp8 *argv` on `nproc` ranks of this machine. Returns the exit status."""
+def spawn(nproc: int, argv: list[str], module: str = "titan_mxfp8") -> int:
+    """Run `python -m module *argv` on `nproc` ranks of this machine. Returns the exit status."""
     import torch
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
 
     if 0 < (gpus := torch.cuda.device_count()) < nproc:
         raise UsageError(f"--nproc is {nproc}, but this machine has {gpus} GPU(s). Lower it.")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # we report instead
     with tempfile.TemporaryDirectory(prefix="titan-mxfp8-") as folder:
         error_file = Path(folder, "error")
         os.environ[_ERROR_FILE] = str(error_file)
-        # Port 0 takes a free port, so that jobs on one machine stay apart.
-        rendezvous = [
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=localhost:0",
-            "--local-addr=localhost",
-        ]
-        command = [f"--nproc-per-node={nproc}", f"--log-dir={folder}", "-m", "titan_mxfp8", *argv]
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=nproc,
+            max_restarts=0,
+            run_id=Path(folder).name,
+            rdzv_backend="c10d",
+            rdzv_endpoint="localhost:0",  # any free port, so that jobs on one machine stay apart
+            local_addr="localhost",
+            logs_specs=DefaultLogsSpecs(folder),
+        )
+        words = [word.replace("$", "$$") for word in argv]  # torchrun takes them for templates
         try:
-            torchrun.run(torchrun.parse_args([*rendezvous, *command]))
+            elastic_launch(config, sys.executable)("-u", "-m", module, *words)
         except SignalException as stop:
             print(f"titan-mxfp8: stopped by {stop.sigval.name}", file=sys.stderr)
             return 128 + stop.sigval

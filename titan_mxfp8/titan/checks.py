@@ -40,6 +40,11 @@ _NOT_NEGATIVE = ("optimizer.lr", "optimizer.weight_decay", "lr_scheduler.warmup_
 
 def check_values(config: JobConfig) -> None:
     """Refuse numbers out of range, and names that nothing has registered."""
+    _check_numbers(config)
+    _check_names(config)
+
+
+def _check_numbers(config: JobConfig) -> None:
     for keys, rule, holds in (
         (_POSITIVE, "above 0", lambda value: value > 0),
         (_POSITIVE_OR_AUTOMATIC, "above 0, or -1", lambda value: value > 0 or value == -1),
@@ -48,11 +53,14 @@ def check_values(config: JobConfig) -> None:
         for key in keys:
             if not holds(value := attrgetter(key)(config)):
                 raise UsageError(f"{key} is {value}, but must be {rule}.")
-    for key in ("model.tokenizer_path", "experimental.custom_args_module"):
-        if attrgetter(key)(config):
-            new_key = "model.hf_assets_path" if "tokenizer" in key else "job.custom_config_module"
-            raise UsageError(f"{key} is deprecated in TorchTitan. Use {new_key}.")
+    if config.validation.enable and config.validation.seq_len > config.training.seq_len:
+        raise UsageError(
+            f"validation.seq_len is {config.validation.seq_len}, but the model is built for "
+            f"training.seq_len, {config.training.seq_len}. Lower it to that."
+        )
 
+
+def _check_names(config: JobConfig) -> None:
     if module := config.experimental.custom_import:
         try:
             importlib.import_module(module)  # it may register models, datasets and converters
@@ -66,7 +74,11 @@ def check_values(config: JobConfig) -> None:
     _check_choice("model.flavor", config.model.flavor, spec.model_args)
     for name in config.model.converters:
         _check_choice("model.converters", name, model_converter._registry_model_converter_cls)
-    if config.model.name in FLAVORS:
+    if not (option := config.activation_checkpoint.selective_ac_option).isdigit():
+        _check_choice("activation_checkpoint.selective_ac_option", option, ["op", "1", "2"])
+    if config.model.name in FLAVORS:  # other TrainSpecs bring choices of their own
+        for component in config.compile.components:
+            _check_choice("compile.components", component, ["model", "loss"])
         datasets = [*corpus.NAMES, *DATASETS]
         _check_choice("training.dataset", config.training.dataset.lower(), datasets)
         _check_choice("validation.dataset", config.validation.dataset.lower(), datasets)

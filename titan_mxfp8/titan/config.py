@@ -3,6 +3,7 @@
 TorchTitan's own reader checks no value: it takes "false" for true.
 """
 
+import ast
 import dataclasses
 import importlib
 import json
@@ -17,10 +18,11 @@ from torchtitan.config import ConfigManager, JobConfig
 
 from titan_mxfp8 import resources
 from titan_mxfp8.errors import UsageError, suggest
+from titan_mxfp8.titan import stock_mx
 from titan_mxfp8.titan.checks import check_values
 
 PLUGIN = "titan_mxfp8.job_config"
-MXFP8_CONVERTERS = ("mxfp8", "quantize.grouped_mm.mx", "quantize.linear.mx")
+MXFP8_CONVERTERS = ("mxfp8", *stock_mx.NAMES)
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
@@ -60,6 +62,7 @@ def load_config(
         raise UsageError(f"{path}: {error}") from error
     config.job.config_file = str(path)
     config.job.custom_config_module = config.job.custom_config_module or PLUGIN
+    config.model.hf_assets_path = config.model.tokenizer_path or config.model.hf_assets_path
     return config
 
 
@@ -115,7 +118,11 @@ def _split_options(words: Sequence[str]) -> dict[str, str | None]:
 def _override(schema: type, table: dict[str, Any], key: str, text: str | None) -> None:
     *sections, name = key.split(".")
     for section in sections:
-        schema = _fields(schema).get(section, NoneType)
+        hints = _fields(schema)
+        if not _fields(schema := hints.get(section, NoneType)):
+            choices = [choice for choice, hint in hints.items() if _fields(hint)]
+            advice = suggest(section, choices) if choices else "Write --section.key."
+            raise UsageError(f'--{key}: "{section}" is no section. {advice}')
         table = table.setdefault(section, {})
         if not isinstance(table, dict):
             return  # `_build` reports it
@@ -128,16 +135,16 @@ def _override(schema: type, table: dict[str, Any], key: str, text: str | None) -
 
 
 def _parse(text: str, hint: Any) -> Any:
-    """A command-line word as a value of type `hint`; the word itself if it is none."""
+    """A command-line word as a value of type `hint`, or unchanged for `_build` to refuse."""
     if text == "None" and _fits(None, hint):
         return None
-    if _fits(["word"], hint) and not text.startswith("["):
+    if list[str] in (hint, *typing.get_args(hint)) and not text.startswith("["):
         return [item.strip() for item in text.split(",") if item.strip()]
     if _fits(text, hint):
         return text
     try:
-        return json.loads(text.lower() if hint is bool else text)
-    except json.JSONDecodeError:
+        return ast.literal_eval(text.capitalize() if hint is bool else text)
+    except (SyntaxError, ValueError):
         return text
 
 
@@ -170,7 +177,7 @@ def _fits(value: Any, hint: Any) -> bool:
     if origin is Literal:
         return value in args
     if origin is list:
-        return isinstance(value, list) and all(_fits(item, args[0]) for item in value)
+        return isinstance(value, list) and all(_fits(item, arg) for item in value for arg in args)
     if hint in (int, float):
         return type(value) in (int, hint)  # not isinstance: a bool is no number
     if hint in (bool, str, NoneType) or _fields(hint):

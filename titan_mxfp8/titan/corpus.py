@@ -16,12 +16,10 @@ MAX_BYTES = 2**30  # every rank holds the whole corpus in memory
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
-def documents(name: str, path: str | None) -> Iterator[str]:
-    """The documents of the dataset `name`, always in the same order."""
+def find_files(name: str, path: str | None) -> list[Path]:
+    """The files of the dataset `name`, always in the same order."""
     if name == "files":
-        for file in _find_files(path):
-            yield from _read(file)
-        return
+        return _user_files(path)
     if path:
         raise UsageError(f'dataset "{name}" takes no dataset_path. To read {path}, use "files".')
     # Some distributions leave the standard library's tests out, so we always do.
@@ -29,10 +27,15 @@ def documents(name: str, path: str | None) -> Iterator[str]:
     roots = [Path(sysconfig.get_path("stdlib"))]
     if name == "stdlib_torch":
         roots.append(Path(torch.__file__).parent)
-    for root in roots:
-        for file in _walk(root, skip):
-            if file.suffix == ".py":
-                yield file.read_text(encoding="utf-8", errors="replace")
+    return [file for root in roots for file in _walk(root, skip) if file.suffix == ".py"]
+
+
+def documents(name: str, path: str | None) -> Iterator[str]:
+    for file in find_files(name, path):
+        if name == "files":
+            yield from _read(file)
+        else:
+            yield file.read_text(encoding="utf-8", errors="replace")
 
 
 def _walk(root: Path, skip: set[str]) -> Iterator[Path]:
@@ -42,7 +45,7 @@ def _walk(root: Path, skip: set[str]) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files) if name[0] != ".")
 
 
-def _find_files(path: str | None) -> list[Path]:
+def _user_files(path: str | None) -> list[Path]:
     if not path:
         raise UsageError('dataset "files" needs a dataset_path: a file, a folder or a pattern.')
     path = os.path.expanduser(path)
@@ -59,7 +62,7 @@ def _find_files(path: str | None) -> list[Path]:
     return files
 
 
-def _read(file: Path) -> Iterator[str]:
+def _read(file: Path) -> list[str]:
     """A text file is one document. A JSON-lines file has one on each line."""
     try:
         text = file.read_text(encoding="utf-8-sig")
@@ -69,15 +72,14 @@ def _read(file: Path) -> Iterator[str]:
         ) from None
     if "\0" in text:
         raise UsageError(f"{file} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    if not text.strip():
+    texts = [text]
+    if file.suffix.lower() in _JSON_LINES:
+        # Not splitlines(), which also splits at characters that a JSON string may hold.
+        lines = enumerate(text.split("\n"), 1)
+        texts = [_text_field(line, f"{file}, line {n}") for n, line in lines if line.strip()]
+    if not any(text.strip() for text in texts):
         raise UsageError(f"{file} is empty. Put text in it, or leave it out of dataset_path.")
-    if file.suffix.lower() not in _JSON_LINES:
-        yield text
-        return
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield _text_field(line, f"{file}, line {number}")
+    return texts
 
 
 def _text_field(line: str, place: str) -> str:

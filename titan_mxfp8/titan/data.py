@@ -26,10 +26,8 @@ _HELD_OUT = 32
 class ByteTokenizer(BaseTokenizer):
     """A token is a byte of UTF-8. Byte 255, which UTF-8 never uses, ends a document."""
 
-    eos_id = 255
-
     def __init__(self) -> None:
-        pass  # the base class would only reset eos_id
+        self.eos_id = 255
 
     def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
         return [*text.encode(), *[self.eos_id] * add_eos]
@@ -146,35 +144,43 @@ def _tokens(
 ) -> np.ndarray:
     """The tokens for "training" or "validation", which must fill so many sequences."""
     options = getattr(config, section)
-    name, path = options.dataset.lower(), options.dataset_path
-    training_path = config.training.dataset_path
-    if name == "files":
-        path = path or training_path
-    parts = [_encode(text, tokenizer) for text in corpus.documents(name, path)]
-    tokens = np.concatenate(parts)
+    name, path = _dataset(config, section)
+    tokens = np.concatenate([_encode(text, tokenizer) for text in corpus.documents(name, path)])
 
     # The user's files give up a part only if validation reads them too.
-    shared = config.validation.enable and _source(config, "training") == _source(
-        config, "validation"
-    )
-    if name != "files" or shared:
+    if _shares_files(config) or name != "files":
         stripes = np.array_split(tokens, max(1, len(tokens) // _STRIPE))
-        halves = [np.split(stripe, [len(stripe) - len(stripe) // _HELD_OUT]) for stripe in stripes]
-        tokens = np.concatenate([half[section == "validation"] for half in halves])
+        parts = [np.split(stripe, [len(stripe) - len(stripe) // _HELD_OUT]) for stripe in stripes]
+        tokens = np.concatenate([part[section == "validation"] for part in parts])
 
+    source = path or f'dataset "{name}"'
     if len(tokens) <= sequences * options.seq_len:
         raise UsageError(
-            f"{path or name} has {len(tokens):,} tokens for {section}, too few for {sequences} "
+            f"{source} has {len(tokens):,} tokens for {section}, too few for {sequences} "
             f"sequence(s) of {options.seq_len}. Add text, or lower {section}.seq_len."
         )
-    logger.info(f"Read {len(tokens):,} tokens for {section} from {path or name}")
+    logger.info(f"Read {len(tokens):,} tokens for {section} from {source}")
     return tokens
 
 
-def _source(config: JobConfig, section: str) -> tuple[str, str]:
+def _dataset(config: JobConfig, section: str) -> tuple[str, str | None]:
     options = getattr(config, section)
-    path = options.dataset_path or config.training.dataset_path or ""
-    return options.dataset.lower(), os.path.realpath(os.path.expanduser(path))
+    name, path = options.dataset.lower(), options.dataset_path
+    return name, (path or config.training.dataset_path) if name == "files" else path
+
+
+def _shares_files(config: JobConfig) -> bool:
+    """Whether validation reads the training files. It may read all of them or none."""
+    datasets = [_dataset(config, section) for section in ("training", "validation")]
+    if not config.validation.enable or any(name not in corpus.NAMES for name, _ in datasets):
+        return False
+    training, validation = ([f.resolve() for f in corpus.find_files(*one)] for one in datasets)
+    if training != validation and (both := set(training) & set(validation)):
+        raise UsageError(
+            f"{min(both)} would be both trained and validated on. Give [validation] other files, "
+            "or the same dataset as [training], of which a part is then held out."
+        )
+    return training == validation
 
 
 def _encode(text: str, tokenizer: BaseTokenizer) -> np.ndarray:

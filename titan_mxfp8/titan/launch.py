@@ -1,8 +1,12 @@
 """Run TorchTitan's `Trainer` on this rank."""
 
+import contextlib
+import fcntl
 import logging
 import os
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,9 +28,11 @@ def build_trainer(config: JobConfig, trainer_class: type[Trainer] = Trainer) -> 
         check_world(config, int(world_size))
     try:
         return trainer_class(config)
-    except (ValueError, NotImplementedError, OSError) as error:
-        # These are how TorchTitan and the converter refuse a config.
-        raise UsageError(f"{config.job.config_file}: {error}") from error
+    except (ValueError, NotImplementedError, OSError, AssertionError) as error:
+        if not str(error):
+            raise
+        # This is how TorchTitan and the converter refuse a config.
+        raise UsageError(f"{config.job.config_file}: {str(error).strip()}") from error
 
 
 def train(trainer: Trainer) -> None:
@@ -44,20 +50,55 @@ def train(trainer: Trainer) -> None:
 def run(config: JobConfig, trainer_class: type[Trainer] = Trainer) -> None:
     """A whole job, from torchrun's environment variables to the end of the process group."""
     _init_logger(config)
-    try:
+    with _checkpoint_lock(config), _explain_out_of_memory(config):
         trainer = build_trainer(config, trainer_class)
         if config.checkpoint.create_seed_checkpoint:
             trainer.checkpointer.save(curr_step=0, last_step=True)
             trainer.close()
         else:
             train(trainer)
-    except torch.OutOfMemoryError as error:
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _checkpoint_lock(config: JobConfig) -> Iterator[None]:
+    """Keep a second job from mixing its checkpoints with ours."""
+    if os.environ["RANK"] != "0" or not config.checkpoint.enable or config.checkpoint.load_only:
+        yield
+        return
+    # Beside the folder, not in it: TorchTitan resumes from a folder that exists.
+    folder = Path(config.job.dump_folder, config.checkpoint.folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = Path(f"{folder}.lock").open("w")  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"cannot save checkpoints: {error}. Change job.dump_folder.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"another job is saving checkpoints to {folder}. Change job.dump_folder."
+            ) from None
+        except OSError as error:  # some cluster file systems have no locks
+            logger.warning(f"{folder} cannot be locked against other jobs: {error.strerror}.")
+        yield
+
+
+@contextlib.contextmanager
+def _explain_out_of_memory(config: JobConfig) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
         raise UsageError(
             f"rank {os.environ['RANK']} ran out of memory. Lower training.local_batch_size (now "
-            f'{config.training.local_batch_size}), set activation_checkpoint.mode = "full", or '
-            f"use more GPUs.\n{error}"
+            f"{config.training.local_batch_size}) or training.seq_len (now "
+            f'{config.training.seq_len}), set activation_checkpoint.mode = "full", or use more '
+            f"GPUs.\n{error}"
         ) from error
-    dist.destroy_process_group()
 
 
 def _init_logger(config: JobConfig) -> None:

@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 from torchtitan.models.moe.moe import TokenChoiceTopKRouter
+from torchtitan.protocols import model_converter
 from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
 from torchtitan.tools.logging import logger
 
-from titan_mxfp8.titan import cpu, data
+from titan_mxfp8.titan import cpu, data, stock_mx
 from titan_mxfp8.titan.flavors import FLAVORS
 from titan_mxfp8.titan.validation import Validator
 
@@ -30,6 +31,9 @@ def register() -> None:
             build_validator_fn=Validator,
         )
         register_train_spec(name, extended)
+    # TorchTitan's own MX converters refuse Hopper, and do not import beside our torchao.
+    for name in stock_mx.NAMES:
+        model_converter._registry_model_converter_cls[name] = stock_mx.StockMXConverter
     TokenChoiceTopKRouter.init_weights = _init_router
     logger.addFilter(_is_relevant)
     if not torch.accelerator.is_available():

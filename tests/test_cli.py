@@ -1,0 +1,50 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.worlds import TINY
+from titan_mxfp8 import cli
+from titan_mxfp8.titan.config import find_config
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_command_has_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([name, "--help"])
+    assert f"titan-mxfp8 {name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("absent.toml", "there is no config file absent.toml"), ("--nproc 0", "--nproc is 0")],
+)
+def test_bad_input_gets_one_line(words, message, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert cli.main(["train", *words.split()]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"titan-mxfp8: {message}")
+
+
+def logged_losses(folder, *command):
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
+    job = subprocess.run(
+        [sys.executable, "-m", *command], cwd=folder, env=env, capture_output=True, text=True
+    )
+    assert job.returncode == 0, job.stderr
+    return [float(loss) for loss in re.findall(r"loss: +(\S+)", job.stdout)]
+
+
+def test_two_ranks_train_as_stock_torchrun_does_on_one(tmp_path):
+    ours = logged_losses(tmp_path, "titan_mxfp8", "train", "--nproc", "2", *TINY)
+    stock = logged_losses(
+        tmp_path,
+        *("torch.distributed.run", "--standalone", "--local-addr=localhost"),
+        *("-m", "torchtitan.train", f"--job.config_file={find_config('demo')}", *TINY),
+        "--training.local_batch_size=4",
+    )
+    assert len(ours) == 3  # one rank logs
+    assert ours == pytest.approx(stock, rel=5e-3)

@@ -1,0 +1,149 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from titan_mxfp8.errors import UsageError
+from titan_mxfp8.titan import corpus, data
+from titan_mxfp8.titan.config import load_config
+
+TEXTS = ["naïve café\nsecond line", "line\u2028separator 😀"]
+JSON_LINES = "".join(json.dumps({"id": 1, "text": t}, ensure_ascii=False) + "\n" for t in TEXTS)
+
+
+def read(path):
+    return list(corpus.documents("files", str(path)))
+
+
+def first_tokens(loader, batches):
+    return [t for x, _ in itertools.islice(loader, batches) for t in x["input"][:, 0].tolist()]
+
+
+def files_config(path, *options):
+    files = ["--training.dataset=files", "--validation.dataset=files", "--validation.seq_len=4"]
+    return load_config("demo", [*files, f"--training.dataset_path={path}", *options])
+
+
+def word_tokenizer(folder, size):
+    tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(size)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return f"--model.hf_assets_path={folder}"
+
+
+def test_byte_tokenizer_round_trip():
+    tokenizer = data.ByteTokenizer()
+    assert tokenizer.encode("é", add_eos=True) == [0xC3, 0xA9, tokenizer.eos_id]
+    assert tokenizer.decode(tokenizer.encode(TEXTS[1], add_eos=True)) == TEXTS[1]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_files_as_people_save_them(tmp_path, newline, encoding):
+    (tmp_path / "a.txt").write_text(TEXTS[0], encoding, newline=newline)
+    (tmp_path / "b.JSONL").write_text(f"\n{JSON_LINES}  \n", encoding, newline=newline)
+    (tmp_path / ".DS_Store").write_bytes(b"\0\1")
+    assert read(tmp_path) == [TEXTS[0], *TEXTS]
+    assert read(tmp_path / "*.txt") == [TEXTS[0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"", "a.txt is empty"),
+        ("a.jsonl", b'{"text": " "}\n', "a.jsonl is empty"),
+        ("a.txt", "café".encode("cp1252"), r"a.txt is not UTF-8 \(at byte 3\)"),
+        ("a.txt", "text".encode("utf-16-le"), "a.txt holds NUL bytes"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "a.jsonl, line 2 is not JSON"),
+        ("a.jsonl", b'{"content": "a"}', 'line 1 has no "text" string: {"content"'),
+        ("a.json", b'[{"text": "a"}]', "on each line"),
+    ],
+)
+def test_bad_files(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path / name)
+
+
+def test_missing_short_and_oversized_data(tmp_path):
+    path = tmp_path / "a.txt"
+    with pytest.raises(UsageError, match="matches no file"):
+        read(path)
+    path.write_text("short")
+    with pytest.raises(UsageError, match="6 tokens for training, too few"):
+        data.build_dataloader(1, 0, data.ByteTokenizer(), files_config(path))
+    with path.open("wb") as file:
+        file.truncate(corpus.MAX_BYTES + 1)
+    with pytest.raises(UsageError, match="1 GiB at most"):
+        read(path)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_pass_deals_every_sequence_once(seed):
+    seq_len, batch, ranks, steps = np.random.default_rng(seed).integers(2, 6, 4).tolist()
+    tokens = np.arange(seq_len * batch * ranks * steps + 1)
+    loaders = [data.TokenLoader(tokens, seq_len, batch, r, ranks, seed) for r in range(ranks)]
+    first, second = ([t for x in loaders for t in first_tokens(x, steps)] for _ in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == tokens[:-1:seq_len].tolist()
+    inputs, labels = next(iter(loaders[0]))
+    assert torch.equal(inputs["input"] + 1, labels)
+
+
+def test_the_order_follows_the_seed_and_resumes_on_any_layout():
+    def loader(seed=0, batch=4, rank=0, ranks=1):
+        return data.TokenLoader(np.arange(1000), 8, batch, rank, ranks, seed)
+
+    whole = first_tokens(loader(), 3)
+    assert whole != first_tokens(loader(seed=1), 3)
+    stopped = loader()
+    assert first_tokens(stopped, 2) == whole[:8]
+    resumed = [loader(batch=2, rank=rank, ranks=2) for rank in range(2)]
+    for part in resumed:
+        part.load_state_dict(stopped.state_dict())
+    assert [token for part in resumed for token in first_tokens(part, 1)] == whole[8:]
+
+
+def test_validation_sees_only_held_out_tokens(tmp_path):
+    path = tmp_path / "numbers.txt"
+    path.write_text(" ".join(map(str, range(2048))))
+    options = ["--model.flavor=debugmodel", "--training.seq_len=4", word_tokenizer(tmp_path, 2048)]
+    config = files_config(path, *options)
+    tokenizer = data.build_tokenizer(config)
+    training = set(data.build_dataloader(1, 0, tokenizer, config).sequences.flat)
+    validation = data.build_validation_dataloader(1, 0, tokenizer, config)
+    assert max(training) < 1984 == validation.sequences.min()
+    assert first_tokens(validation, 100) == first_tokens(validation, 100) != []
+
+    config.validation.enable = False
+    assert data.build_dataloader(1, 0, tokenizer, config).sequences.max() == 2044
+
+
+def test_validation_files_among_the_training_files_are_refused(tmp_path):
+    for name in ("train.txt", "valid.txt"):
+        (tmp_path / name).write_text("text " * 100)
+    config = files_config(tmp_path, f"--validation.dataset_path={tmp_path}/valid.txt")
+    with pytest.raises(UsageError, match=r"valid\.txt would be both trained and validated on"):
+        data.build_dataloader(1, 0, data.ByteTokenizer(), config)
+
+
+def test_bad_tokenizers(tmp_path):
+    with pytest.raises(UsageError, match=r"has 300 tokens, but .* room for 256"):
+        data.build_tokenizer(load_config("demo", [word_tokenizer(tmp_path, 300)]))
+    with pytest.raises(UsageError, match='"absent", which is no folder'):
+        data.build_tokenizer(load_config("demo", ["--model.hf_assets_path=absent"]))
+
+
+def test_torchtitans_datasets_still_work(tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        data.text_datasets.DATASETS,
+        "mine",
+        data.text_datasets.DatasetConfig("", lambda path: ["abc" * 100] * 8, str),
+    )
+    monkeypatch.setattr(data.text_datasets, "split_dataset_by_node", lambda rows, *_: rows)
+    config = load_config("demo", ["--training.dataset=mine"])
+    loader = data.build_dataloader(1, 0, data.ByteTokenizer(), config)
+    assert next(iter(loader.dataset))[0]["input"][:4].tolist() == list(b"abca")
