@@ -1,4 +1,7 @@
-"""`grouped_mm`. M rows, E groups, K the contraction, N the output width."""
+"""`grouped_mm`, and the product that `linear` shares with it.
+
+M rows, E groups, K the contraction, N the output width.
+"""
 
 from typing import Any
 
@@ -10,7 +13,8 @@ from ..backends import select
 from ..backends.interface import MX, Routing
 from .cast import from_mx_tensor
 from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
-from .operands import flatten, unflatten
+from .experts import Options
+from .operands import flatten, unflatten, weight_data
 
 
 def _check_offsets(offs_E: Tensor, rows: int) -> None:
@@ -24,90 +28,136 @@ def _check_offsets(offs_E: Tensor, rows: int) -> None:
         raise ValueError(f"{rule}, {rows}, but it is {offs_E.tolist()}")
 
 
-def _as_stored(b_EKN: Tensor) -> tuple[Tensor, bool]:
-    """Tiles serve both directions, so cast `b` the way it lies in memory, never through a copy."""
-    return (b_EKN, True) if b_EKN.stride(2) == 1 else (b_EKN.mT, False)
+def _routing(offs_E: Tensor | None, rows: Tensor) -> Routing:
+    """No offsets: one group that has every row."""
+    return Routing(rows.new_full((1,), len(rows), dtype=torch.int32) if offs_E is None else offs_E)
+
+
+@torch.library.custom_op("titan_mxfp8::cast_rows", mutates_args=())
+def cast_rows(a: Tensor, backend_choice: str) -> tuple[Tensor, Tensor]:
+    """The left operand's cast as an op of its own, so that several products can share it."""
+    values, scales = select(a.device, backend_choice).rows(a, _routing(None, a))
+    return values, scales
+
+
+cast_rows.register_fake(lambda a, backend_choice: tuple(MX.empty(a.shape, a.device)))
 
 
 @torch.library.custom_op("titan_mxfp8::grouped_mm", mutates_args=())
 def _forward(
-    a: Tensor, a_scales: Tensor | None, w: Tensor, offs: Tensor, flipped: bool, dtype: torch.dtype
+    a: Tensor,
+    a_scales: Tensor | None,
+    w: Tensor,
+    w_scales: Tensor | None,
+    offs: Tensor | None,
+    flipped: bool,
+    dtype: torch.dtype,
+    keep_weight: bool,
+    backend_choice: str,
+    a_is_ready: bool,
 ) -> list[Tensor]:
-    backend = select(a.device)
-    _check_offsets(offs, len(a))
-    rows, weight = backend.rows(unflatten(a, a_scales), Routing(offs)), backend.weight([w])
-    out = backend.matmul(rows, weight, offs, dtype, transposed=flipped)
-    return [out, *weight, *(rows if a_scales is None else ())]
+    """Returns the product, and the casts that it made and keeps."""
+    backend, routing = select(a.device, backend_choice), _routing(offs, a)
+    if offs is not None:
+        _check_offsets(offs, len(a))
+    rows = unflatten(a, a_scales)
+    if not (a_is_ready and isinstance(rows, MX)):
+        rows = backend.rows(rows, routing)
+    weight = backend.weight([unflatten(w, w_scales)])
+    out = backend.matmul(rows, weight, routing.offs_E, dtype, transposed=flipped)
+    return [out, *(weight if keep_weight else ()), *(rows if a_scales is None else ())]
 
 
 @_forward.register_fake
-def _(
-    a: Tensor, a_scales: Tensor | None, w: Tensor, offs: Tensor, flipped: bool, dtype: torch.dtype
-) -> list[Tensor]:
-    out = a.new_empty((a.shape[0], w.shape[2 if flipped else 1]), dtype=dtype)
-    rows = MX.empty(a.shape, a.device) if a_scales is None else ()
-    return [out, *MX.empty(w.shape, w.device, tiles=True), *rows]
+def _(a, a_scales, w, w_scales, offs, flipped, dtype, keep_weight, *rest):  # type: ignore[no-untyped-def]
+    return [
+        a.new_empty((a.shape[0], w.shape[2 if flipped else 1]), dtype=dtype),
+        *(MX.empty(w.shape, w.device, tiles=True) if keep_weight else ()),
+        *(MX.empty(a.shape, a.device) if a_scales is None else ()),
+    ]
 
 
-def _empty_grads(
-    saved: list[Tensor], a_dtype: torch.dtype | None, w_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor]:
-    _, w, _, a, _ = saved
-    return (
-        a.new_empty(a.shape if a_dtype else 0, dtype=a_dtype),
-        w.new_empty(w.shape if w_dtype else 0, dtype=w_dtype),
-    )
+def _empty_grad(like: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return like.new_empty(like.shape if dtype else 0, dtype=dtype or torch.float32)
 
 
 @torch.library.custom_op("titan_mxfp8::grouped_mm_backward", mutates_args=())
 def _backward(
     grad: Tensor,
     grad_scales: Tensor | None,
-    saved: list[Tensor],
-    flipped: bool,
+    a: Tensor,
+    a_scales: Tensor,
+    w: Tensor,
+    w_scales: Tensor | None,
     a_dtype: torch.dtype | None,
     w_dtype: torch.dtype | None,
+    offs: Tensor | None,
+    flipped: bool,
+    backend_choice: str,
+    w_is_ready: bool,
 ) -> tuple[Tensor, Tensor]:
-    """A dtype of None skips that gradient."""
-    backend = select(grad.device)
-    routing, weight, a = Routing(saved[0]), MX(*saved[1:3]), MX(*saved[3:])
+    """A dtype of None skips that gradient, and an empty tensor stands for it."""
+    backend, routing = select(grad.device, backend_choice), _routing(offs, a)
     rows = backend.rows(unflatten(grad, grad_scales), routing)
-    grad_a, grad_w = _empty_grads(saved, None, w_dtype)
+    grad_a, grad_w = _empty_grad(a, None), _empty_grad(w, w_dtype)
     if a_dtype:
+        weight = unflatten(w, w_scales)
+        if not (w_is_ready and isinstance(weight, MX)):
+            weight = backend.weight([weight])
         grad_a = backend.matmul(rows, weight, routing.offs_E, a_dtype, transposed=not flipped)
     if w_dtype:
-        left, right = (a, rows) if flipped else (rows, a)
+        left, right = (MX(a, a_scales), rows) if flipped else (rows, MX(a, a_scales))
         backend.weight_grad(left, right, routing, [grad_w])
     return grad_a, grad_w
 
 
-_backward.register_fake(
-    lambda grad, grad_scales, saved, flipped, *dtypes: _empty_grads(saved, *dtypes)
-)
+@_backward.register_fake
+def _(grad, grad_scales, a, a_scales, w, w_scales, a_dtype, w_dtype, *rest):  # type: ignore[no-untyped-def]
+    return _empty_grad(a, a_dtype), _empty_grad(w, w_dtype)
 
 
-class _GroupedMM(torch.autograd.Function):
+class Product(torch.autograd.Function):
+    """Each group's a @ w.mT, or a @ w if `flipped`. `cast` is `cast_rows(a)`, or two Nones."""
+
     @staticmethod
-    def forward(ctx: Any, a_MK: Tensor, b_EKN: Tensor, offs_E: Tensor) -> Tensor:
-        a, (w, ctx.flipped) = from_mx_tensor(a_MK), _as_stored(b_EKN)
-        out_MN, *casts = _forward(*flatten(a), w, offs_E, ctx.flipped, a_MK.dtype)
-        ctx.save_for_backward(offs_E, *casts, *(a if isinstance(a, MX) else ()))
-        ctx.a_dtype, ctx.b_dtype = a_MK.dtype, b_EKN.dtype
+    def forward(
+        ctx: Any,
+        a_MK: Tensor,
+        w: Tensor,
+        offs_E: Tensor | None,
+        flipped: bool,
+        dtype: torch.dtype,
+        options: Options,
+        *cast: Any,
+    ) -> Tensor:
+        ready, keep = cast[0] is not None, options.keep_weights
+        a = MX(*cast) if ready else from_mx_tensor(a_MK)
+        operands = *flatten(a), *flatten(weight_data(w))
+        out_MN, *casts = _forward(*operands, offs_E, flipped, dtype, keep, options.backend, ready)
+        rows = a if isinstance(a, MX) else casts[-2:]
+        ctx.save_for_backward(offs_E, *rows, *(casts[:2] if keep else [w]))
+        ctx.flipped, ctx.options, ctx.a_dtype, ctx.w_dtype = flipped, options, a_MK.dtype, w.dtype
         return out_MN
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_MN: Tensor) -> tuple[Tensor | None, ...]:
-        needs_a, needs_b, _ = ctx.needs_input_grad
+        needs_a, needs_w = ctx.needs_input_grad[:2]
+        offs_E, a, a_scales, *w = ctx.saved_tensors
+        kept = ctx.options.keep_weights
         grad_a, grad_w = _backward(
             *flatten(from_mx_tensor(grad_MN)),
-            list(ctx.saved_tensors),
-            ctx.flipped,
+            a,
+            a_scales,
+            *(w if kept else flatten(weight_data(w[0]))),
             ctx.a_dtype if needs_a else None,
-            ctx.b_dtype if needs_b else None,
+            ctx.w_dtype if needs_w else None,
+            offs_E,
+            ctx.flipped,
+            ctx.options.backend,
+            kept,
         )
-        grad_b = (grad_w if ctx.flipped else grad_w.mT) if needs_b else None
-        return grad_a if needs_a else None, grad_b, None
+        return grad_a if needs_a else None, grad_w if needs_w else None, *[None] * 6
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
@@ -124,4 +174,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     check_width("K, the width of a,", a.shape[1])
     check_width("N, the last axis of b and the contraction of the input gradient,", b.shape[2])
     check_counts(b.shape[0], a.shape[0])
-    return _GroupedMM.apply(a, b, offs.contiguous())
+    # Tiles serve both directions, so cast `b` the way it lies in memory, never through a copy.
+    flipped = b.stride(2) == 1
+    w = b if flipped else b.mT
+    return Product.apply(a, w, offs.contiguous(), flipped, a.dtype, Options(), None, None)

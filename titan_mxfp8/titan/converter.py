@@ -3,24 +3,55 @@
 from torch import nn
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
+from torchtitan.distributed.dual_pipe_v import get_dual_pipe_v_flag
+from torchtitan.models.moe.moe import MoE
+from torchtitan.tools.logging import logger
 
 from titan_mxfp8.ops.experts import Options
-from titan_mxfp8.titan.convert import convert_with
+from titan_mxfp8.titan.convert import Conversion
+from titan_mxfp8.titan.moe import MXFP8MoE
 from titan_mxfp8.titan.options import MXFP8
 
 
 class MXFP8Converter:
     def __init__(self, job_config: JobConfig, parallel_dims: ParallelDims) -> None:
         self.config: MXFP8 = job_config.mxfp8
-        self.parallel_dims = parallel_dims
+        self.job_config, self.parallel_dims = job_config, parallel_dims
 
     def convert(self, model: nn.Module) -> None:
         dims = self.parallel_dims
-        options = Options(
-            keep_weights=not (dims.fsdp_enabled or dims.ep_enabled or dims.pp_enabled),
-            add_to_grad=dims.world_size == 1,
+        if self.config.experts:
+            self._refuse_other_dispatchers()
+        conversion = Conversion(
+            model, self.config, dims.tp, dims.etp if dims.ep_enabled else dims.tp
         )
-        convert_with(model, self.config, options)
+        conversion.apply(
+            Options(
+                # A pipeline would hold one cast for each microbatch in flight.
+                keep_weights=not dims.pp_enabled,
+                # DDP and FSDP must see each gradient, and pipelines call `autograd.grad`.
+                add_to_grad=dims.world_size == 1,
+            )
+        )
+        stock = any(isinstance(m, MoE) and not isinstance(m, MXFP8MoE) for m in model.modules())
+        if stock and dims.tp_enabled:
+            logger.warning(
+                "Some MoE layers are not converted, and TorchTitan's own give wrong gradients "
+                "under tensor parallelism. Convert them all, or use tensor_parallel_degree = 1."
+            )
 
     def post_optimizer_hook(self, model: nn.Module | list[nn.Module]) -> None:
         """Nothing to do: no cast outlives a step."""
+
+    def _refuse_other_dispatchers(self) -> None:
+        if self.job_config.parallelism.expert_parallel_comm_backend != "standard":
+            raise ValueError(
+                "MXFP8 experts do their own token exchange, so they cannot use DeepEP. "
+                'Set parallelism.expert_parallel_comm_backend = "standard".'
+            )
+        if get_dual_pipe_v_flag(self.job_config, self.parallel_dims):
+            raise ValueError(
+                "MXFP8 experts do their own token exchange, which DualPipeV cannot overlap. "
+                "Set parallelism.pipeline_parallel_expert_parallel_overlap = false, or use "
+                "another pipeline_parallel_schedule."
+            )

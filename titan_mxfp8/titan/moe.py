@@ -15,8 +15,9 @@ from torchtitan.models.gpt_oss.model.moe import GptOssGroupedExperts, ScaleBiasF
 from torchtitan.models.moe.moe import GroupedExperts, MoE
 
 from titan_mxfp8.ops.experts import Options, Weights
-from titan_mxfp8.ops.routed import apply_experts
-from titan_mxfp8.titan.sharding import check_size, is_plan_hook, local, own_rows, sum_grad
+from titan_mxfp8.ops.linear import result_dtype
+from titan_mxfp8.ops.routed import Pending, start_experts
+from titan_mxfp8.titan.sharding import is_plan_hook, local, options_of, own_rows, sum_grad
 
 
 class Choices:
@@ -30,7 +31,6 @@ class Experts(nn.Module):
     """Takes tokens in their own order, and does the dispatch and the combine as well."""
 
     matrices: tuple[str, ...]  # the names of the weights that are cast; down is the last
-    fqn: str
     options: Options
     ep_mesh: DeviceMesh | None = None  # the ranks that each hold some of the experts
     tp_mesh: DeviceMesh | None = None  # the ranks that each hold a part of the hidden width
@@ -38,22 +38,15 @@ class Experts(nn.Module):
     def weights(self) -> Weights:
         raise NotImplementedError
 
-    def forward(self, x_TD: Tensor, choices: Choices) -> Tensor:
+    def forward(self, x_TD: Tensor, choices: Choices) -> Pending:
         """Under tensor parallelism, the result is this rank's term of a sum."""
         scores_TK = choices.scores_TK
         if self.tp_mesh is not None:
             x_TD, scores_TK = sum_grad(x_TD, self.tp_mesh), sum_grad(scores_TK, self.tp_mesh)
+        group = None if self.ep_mesh is None else self.ep_mesh.get_group()
         with torch.autocast(x_TD.device.type, enabled=False):
-            return apply_experts(x_TD, scores_TK, choices.ids_TK, self.weights(), self.options)
-
-    def check_sizes(self) -> None:
-        experts, width, hidden = getattr(self, self.matrices[-1]).shape
-        check_size(self.fqn, "a model width", width)
-        check_size(self.fqn, "a hidden size", hidden, self.tp_mesh.size() if self.tp_mesh else 1)
-        if self.ep_mesh and experts % self.ep_mesh.size():
-            raise ValueError(
-                f"{self.fqn}: expert parallel degree {self.ep_mesh.size()} does not divide "
-                f"{experts} experts. Use a degree that does."
+            return start_experts(
+                x_TD, scores_TK, choices.ids_TK, self.weights(), options_of(self), group
             )
 
     # TorchTitan's plans shard the weights, and then hook a bf16 dispatch and combine around
@@ -68,7 +61,11 @@ class Experts(nn.Module):
         axes = [mesh] if mesh.ndim == 1 else [mesh[name] for name in mesh.mesh_dim_names]
         mesh_of = dict(zip(down.placements, axes, strict=True))
         self.ep_mesh, self.tp_mesh = mesh_of.get(Shard(0)), mesh_of.get(Shard(2))
-        self.check_sizes()
+        if self.ep_mesh is not None and len(down) % self.ep_mesh.size():
+            raise ValueError(
+                f"the expert parallel degree is {self.ep_mesh.size()}, but must divide the number "
+                f"of experts, {len(down)}."
+            )
         return None
 
     def register_forward_hook(self, hook: Callable, **kwargs: Any) -> Any:
@@ -96,32 +93,26 @@ class MXFP8GptOssExperts(Experts, GptOssGroupedExperts):
 class MXFP8MoE(MoE):
     def forward(self, x: Tensor) -> Tensor:
         # One cast serves the router and all experts, and their gradients add up at half the size.
-        x_TD = autocast(x).flatten(0, -2)
+        x_TD = x.to(result_dtype(x)).flatten(0, -2)
         scores_TK, ids_TK, counts = self.router(x_TD, self.expert_bias)
         with torch.no_grad():
             self.tokens_per_expert.add_(counts)
 
-        if (mesh := self._mesh_that_splits_tokens()) is None:
-            out_TD = self.experts(x_TD, Choices(scores_TK, ids_TK))
-        else:
+        own_TD = x_TD
+        if (mesh := self._mesh_that_splits_tokens()) is not None:
             rank, ranks = mesh.get_local_rank(), mesh.size()
-            choices = Choices(own_rows(scores_TK, mesh), ids_TK.chunk(ranks)[rank])
-            own = self.experts(own_rows(x_TD, mesh), choices)
-            out_TD = F.pad(own, (0, 0, rank * len(own), (ranks - 1 - rank) * len(own)))
-        if self.shared_experts is not None:
-            out_TD = out_TD + self.shared_experts(x_TD)
-        return out_TD.view(x.shape)
+            own_TD, scores_TK = own_rows(x_TD, mesh), own_rows(scores_TK, mesh)
+            ids_TK = ids_TK.chunk(ranks)[rank]
+        pending = self.experts(own_TD, Choices(scores_TK, ids_TK))
+        # These run while the other ranks' replies are in flight.
+        shared_TD = None if self.shared_experts is None else self.shared_experts(x_TD)
+        out_TD = pending.wait()
+        if mesh is not None:  # TorchTitan sums the outputs of these ranks
+            out_TD = F.pad(out_TD, (0, 0, rank * len(out_TD), (ranks - 1 - rank) * len(out_TD)))
+        return (out_TD if shared_TD is None else out_TD + shared_TD).view(x.shape)
 
     def _mesh_that_splits_tokens(self) -> DeviceMesh | None:
         """The tensor-parallel ranks, if their experts are whole. They all hold the same tokens."""
         gate = self.router.gate.weight
         replicated = isinstance(gate, DTensor) and gate.placements == (Replicate(),)
         return gate.device_mesh if replicated and self.experts.tp_mesh is None else None
-
-
-def autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    to_bf16 = (
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-    )
-    return x.bfloat16() if to_bf16 else x

@@ -1,11 +1,29 @@
 """What the converted modules need to compute on the local shards of TorchTitan's DTensors."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+)
 
 from titan_mxfp8.backends.interface import BLOCK
+from titan_mxfp8.ops.experts import Options
+
+_PLAN_HOOKS_HOME = distribute_module.__module__
+
+
+def options_of(module: Any) -> Options:
+    """Keeping a cast of FSDP's gathered weight for backward would undo the resharding."""
+    managed = getattr(module, "_is_fsdp_managed_module", False)
+    return replace(module.options, keep_weights=False) if managed else module.options
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -26,7 +44,7 @@ def own_rows(replica: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def is_plan_hook(hook: Callable) -> bool:
     """Whether a parallel plan made this hook. All plans install theirs by `distribute_module`."""
-    return getattr(hook, "__qualname__", "").startswith("distribute_module.")
+    return getattr(hook, "__module__", None) == _PLAN_HOOKS_HOME
 
 
 def check_size(name: str, what: str, size: int, degree: int = 1) -> None:

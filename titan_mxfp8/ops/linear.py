@@ -1,0 +1,54 @@
+"""`linear`: the grouped product with one group. K inputs, N outputs."""
+
+import torch
+from torch import Tensor
+
+from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
+from .experts import Options
+from .grouped import Product, cast_rows
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """bf16 under bf16 autocast, as for `F.linear`. Otherwise that of `x`."""
+    device = x.device.type
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16:
+        return torch.bfloat16
+    return x.dtype
+
+
+def cast_input(x: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The cast that `apply_linear` would make, for an `x` that feeds several of them."""
+    return cast_rows(x.detach().reshape(-1, x.shape[-1]), options.backend)
+
+
+def apply_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    cast: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+) -> Tensor:
+    check_tensor("x", x, None)
+    check_tensor("weight", weight, "NK")
+    N, K = weight.shape
+    check_width("the number of input features", K)
+    check_width("the number of output features, which the input gradient contracts,", N)
+    check_shape("x", x, (*x.shape[:-1], K), "weight")
+    if bias is not None:
+        check_tensor("bias", bias, "N")
+        check_shape("bias", bias, (N,), "weight")
+    check_counts(1, x.numel() // K)
+    check_devices(x=x, weight=weight, bias=bias)
+    rows, dtype = x.reshape(-1, K), result_dtype(x)
+    with torch.autocast(x.device.type, enabled=False):
+        out = Product.apply(rows, weight.unsqueeze(0), None, False, dtype, options, *cast)
+    return (out if bias is None else out + bias.to(dtype)).view(*x.shape[:-1], N)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with the forward GEMM and both gradient GEMMs in MXFP8.
+
+    `x` is [..., K], `weight` is [N, K] and `bias` is [N]; K and N are multiples of 32. Tensors are
+    bf16 or fp32 in any mix, and each is cast from the dtype that it has.
+    """
+    return apply_linear(x, weight, bias, Options())
