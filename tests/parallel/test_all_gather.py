@@ -1,0 +1,192 @@
+"""FSDP with weights gathered in MXFP8, against the same modules with no FSDP."""
+
+import copy
+import logging
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from tests.oracle import layer_inputs
+from tests.parallel.harness import Traffic, run_cases
+from titan_mxfp8.ops.experts import Options, Weights
+from titan_mxfp8.ops.linear import apply_linear
+from titan_mxfp8.ops.routed import apply_experts
+from titan_mxfp8.parallel.all_gather import gather_in_mxfp8
+from titan_mxfp8.parallel.gathered import GatheredWeight
+
+OPTIONS = Options(keep_weights=False)
+MIXED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+
+
+class Layer(nn.Module):
+    """Experts and a linear that are gathered in MXFP8, and a bias that is not."""
+
+    def __init__(self, device, E=4, D=128, H=128, N=128):
+        super().__init__()
+        self.x, self.scores, self.ids, *weights = layer_inputs(
+            device, 40, D, H, E, 2, torch.float32
+        )
+        self.gate, self.up, self.down = map(nn.Parameter, weights)
+        self.dense = nn.Parameter(torch.randn(N, D, device=device) / D**0.5)
+        self.bias = nn.Parameter(torch.randn(N, device=device))
+        gather_in_mxfp8(self, ["gate", "up", "down", "dense"], "layers.3")
+
+    def forward(self, x):
+        return self.compute(x, self.gate, self.up, self.down, self.dense, self.bias)
+
+    def compute(self, x, gate, up, down, dense, bias):
+        x = apply_experts(x, self.scores, self.ids, Weights(gate, up, down), OPTIONS)
+        return apply_linear(x, dense, bias, OPTIONS)
+
+
+def shard(layer, mesh_shape=None, dim=0, **options):
+    """Shards `layer`. The list that it returns fills with the weights that each forward saw."""
+    mesh_shape = mesh_shape or (dist.get_world_size(),)
+    mesh = init_device_mesh(
+        layer.x.device.type, mesh_shape, mesh_dim_names=("a", "b")[: len(mesh_shape)]
+    )
+    options = {"mp_policy": MIXED, "reshard_after_forward": True, **options}
+    fully_shard(
+        layer, mesh=mesh, shard_placement_fn=lambda p: Shard(min(dim, p.ndim - 1)), **options
+    )
+    layer.set_gradient_divide_factor(1)
+    layer.set_force_sum_reduction_for_comms(True)
+    seen = []
+    layer.register_forward_pre_hook(lambda layer, _: seen.append(dict(layer.named_parameters())))
+    return seen
+
+
+def whole(tensor, device):
+    return tensor.detach().to(device).full_tensor()
+
+
+def assert_trains_as_unsharded(layer, twin, dtype=torch.bfloat16):
+    """Bit for bit, over fused optimizer steps. Only rank 0 has a gradient, so its sum is exact."""
+    x, device = twin.x.to(dtype), twin.x.device
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=0.05, fused=True)
+    for _ in range(3):
+        weights = {
+            name: whole(p, device).to(dtype).requires_grad_()
+            for name, p in layer.named_parameters()
+        }
+        expected = functional_call(twin, weights, (x,))
+        grad = torch.randn_like(expected)
+        expected.backward(grad)
+        actual = layer(x.clone().requires_grad_())
+        actual.backward(grad * (dist.get_rank() == 0))
+        assert torch.equal(actual, expected)
+        for name, p in layer.named_parameters():
+            assert torch.equal(whole(p.grad, device), weights[name].grad.float()), name
+            assert type(p.to_local()) is torch.Tensor
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def in_mxfp8(seen):
+    return {name for name, weight in seen[-1].items() if isinstance(weight, GatheredWeight)}
+
+
+def same_as_unsharded(device, sizes, options, plain=()):
+    twin = Layer(device, **sizes)
+    seen = shard(layer := copy.deepcopy(twin), **options)
+    assert_trains_as_unsharded(
+        layer, twin, options.get("mp_policy", MIXED).param_dtype or torch.float32
+    )
+    assert in_mxfp8(seen) == {"gate", "up", "down", "dense"} - set(plain)
+
+
+def offloaded(device):
+    same_as_unsharded(device, {}, {"offload_policy": CPUOffloadPolicy(pin_memory=False)})
+
+
+def cut_tiles_are_reported_once(device):
+    """96 rows over 5 ranks. The experts are uneven too, and the last rank has none."""
+    logger = logging.getLogger("titan_mxfp8.parallel.all_gather")
+    with mock.patch.object(logger, "warning") as warning:
+        for _ in range(2):
+            same_as_unsharded(device, {"N": 96}, {}, plain=["dense"])
+    (call,) = warning.call_args_list
+    assert "layers.*.dense" in call.args[0] and "20 x 128" in call.args[0]
+
+
+def recomputed_and_compiled(device, backend):
+    twin = Layer(device)
+    seen = shard(layer := copy.deepcopy(twin))
+    compute = partial(checkpoint, layer.compute, use_reentrant=False)
+    layer.compute = torch.compile(compute, backend=backend, fullgraph=True) if backend else compute
+    assert_trains_as_unsharded(layer, twin)
+    assert len(in_mxfp8(seen)) == 4
+
+
+def about_one_byte_travels_and_is_freed(device):
+    seen = shard(layer := Layer(device))
+
+    def held():
+        weights = [seen[-1][name] for name in in_mxfp8(seen)]
+        tiles = [t for w in weights for t in (w.tile_values, w.tile_scales)]
+        return sum(t.untyped_storage().nbytes() for t in tiles) / sum(w.numel() for w in weights)
+
+    with Traffic() as traffic:
+        out = layer(layer.x.bfloat16())
+    count = sum(p.numel() for p in layer.parameters() if p.ndim > 1)
+    assert (sum(traffic.all_gather) - 2 * layer.bias.numel()) / count == 1 + 1 / 1024
+    assert held() == 0
+    layer.unshard()
+    assert held() == 1 + 1 / 1024
+    with pytest.raises(RuntimeError, match='mxfp8.all_gather = "bf16"'):
+        layer.dense.sum()
+    with Traffic() as traffic:
+        out.sum().backward()
+    assert not traffic.all_gather and held() == 0
+
+
+def never_stale(device, reshard):
+    twin, other = Layer(device), Layer(device)
+    shard(layer := copy.deepcopy(twin), reshard_after_forward=reshard)
+    shard(source := copy.deepcopy(other))
+    for assign in (False, True):
+        with torch.no_grad():
+            layer(twin.x)  # as a validation pass does, this may leave it unsharded
+        layer.load_state_dict(
+            {k: v * (2 + assign) for k, v in source.state_dict().items()}, assign=assign
+        )
+        assert_trains_as_unsharded(layer, twin)
+        assert all(type(v.to_local()) is torch.Tensor for v in layer.state_dict().values())
+
+
+def test_on_four_ranks(device):
+    everything = ["gate", "up", "down", "dense"]
+    layouts = [
+        ({}, {}),
+        ({}, {"reshard_after_forward": False}),
+        ({}, {"reshard_after_forward": 2}, everything),
+        ({}, {"mp_policy": MixedPrecisionPolicy()}),
+        ({"E": 3}, {}),
+        ({"E": 5}, {}),
+        ({"H": 256}, {"dim": 1}),
+        ({"H": 96}, {"dim": 1}, ["gate", "up"]),
+        ({}, {"dim": 2}),
+        ({}, {"mesh_shape": (2, 2)}),
+        ({}, {"mesh_shape": (4, 1)}),
+    ]
+    cases = [
+        *[(same_as_unsharded, *layout) for layout in layouts],
+        (offloaded,),
+        *[(recomputed_and_compiled, backend) for backend in (None, "aot_eager")],
+        (about_one_byte_travels_and_is_freed,),
+        *[(never_stale, reshard) for reshard in (False, True)],
+    ]
+    run_cases(4, device, cases)
+
+
+def test_on_five_ranks():
+    run_cases(5, torch.device("cpu"), [(cut_tiles_are_reported_once,)])
