@@ -10,7 +10,7 @@ class UsageError(ValueError):
 
 def suggest(given: str, choices: Iterable[str]) -> str:
     """The sentence that follows "unknown name"."""
-    choices = sorted(choices)
-    if closest := difflib.get_close_matches(given, choices, n=1, cutoff=0.8):
-        return f'Did you mean "{closest[0]}"?'
-    return f"Use one of: {', '.join(choices)}."
+    folded = {choice.lower(): choice for choice in sorted(choices)}
+    if closest := difflib.get_close_matches(given.lower(), folded, n=1, cutoff=0.8):
+        return f'Did you mean "{folded[closest[0]]}"?'
+    return f"Use one of: {', '.join(folded.values())}."

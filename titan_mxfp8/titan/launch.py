@@ -44,7 +44,7 @@ def train(trainer: Trainer) -> None:
             trainer.train()
     finally:
         trainer.close()
-    dist.barrier()
+    dist.barrier(device_ids=[trainer.device.index] if trainer.device.type == "cuda" else None)
 
 
 def run(config: JobConfig, trainer_class: type[Trainer] = Trainer) -> None:
@@ -55,7 +55,7 @@ def run(config: JobConfig, trainer_class: type[Trainer] = Trainer) -> None:
         if config.checkpoint.create_seed_checkpoint:
             trainer.checkpointer.save(curr_step=0, last_step=True)
             trainer.close()
-        else:
+        elif config.comm.mode != "local_tensor":  # in that mode TorchTitan only builds the model
             train(trainer)
     dist.destroy_process_group()
 
