@@ -17,7 +17,7 @@ from torch.distributed.tensor import (
 from titan_mxfp8.backends.interface import BLOCK
 from titan_mxfp8.ops.experts import Options
 
-_PLAN_HOOKS_HOME = distribute_module.__module__
+_PLAN_HOOKS_HOME = distribute_module.__globals__["__name__"]
 
 
 def options_of(module: Any) -> Options:
