@@ -1,0 +1,1 @@
+"""`titan-mxfp8 compare`: does MXFP8 hurt this model's loss?"""

@@ -1,0 +1,73 @@
+"""A fast backend against the reference, one GEMM at a time.
+
+Whole layers would not do: the least difference flips roundings in the next cast, and grows.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from titan_mxfp8.backends import reference
+from titan_mxfp8.backends.interface import MX, Backend, Routing
+
+
+def relative_error(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> float | None:
+    """In the Frobenius norm, over all the tensors. None if it is not finite."""
+    error = math.hypot(*((a.float() - b).norm().item() for a, b in zip(ours, exact, strict=True)))
+    size = math.hypot(*(b.float().norm().item() for b in exact))
+    if error == 0:
+        return 0.0
+    return error / size if size and math.isfinite(error / size) else None
+
+
+def against_reference(fast: Backend, run_layer: Callable[[], object]) -> list[dict[str, Any]]:
+    """The errors of each of a layer's projections, with the reference's operands fed to `fast`.
+
+    `run_layer` takes one layer forward and backward on the reference backend.
+    """
+    errors: dict[str, list[float | None]] = defaultdict(list)
+    exact_matmul, exact_weight_grad = reference.matmul, reference.weight_grad
+
+    def matmul(a: MX, w: MX, offs: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+        exact = exact_matmul(a, w, offs, torch.float32, transposed=transposed)
+        operands = fast.rows(a, Routing(offs)), fast.weight([w]), offs, torch.float32
+        ours = fast.matmul(*operands, transposed=transposed)
+        errors["input_gradient" if transposed else "output"].append(relative_error([ours], [exact]))
+        # The fast operands in exact arithmetic: what is left is the cost of tying their scales.
+        tied = exact_matmul(*operands, transposed=transposed)
+        errors["tied_backward" if transposed else "tied_forward"].append(
+            relative_error([tied], [exact])
+        )
+        return exact.to(dtype)
+
+    def weight_grad(
+        a: MX,
+        b: MX,
+        routing: Routing,
+        out: Sequence[Tensor],
+        gather: tuple[bool, bool] = (False, False),
+        accumulate: bool = False,
+    ) -> None:
+        exact_weight_grad(a, b, routing, out, gather=gather, accumulate=accumulate)
+        groups = Routing(routing.offs_E)
+        a, b = (reference.rows(x, routing) if g else x for x, g in zip((a, b), gather, strict=True))
+        shape = len(routing.offs_E), a.values.shape[1], b.values.shape[1]
+        ours, exact = torch.empty(2, *shape, device=a.values.device)
+        exact_weight_grad(a, b, groups, [exact])
+        fast.weight_grad(fast.rows(a, groups), fast.rows(b, groups), groups, [ours])
+        errors["weight_gradient"].append(relative_error([ours], [exact]))
+
+    with mock.patch.multiple(reference, matmul=matmul, weight_grad=weight_grad):
+        run_layer()
+    projections = ["gate and up", "down"] if len(errors["output"]) == 2 else [""]
+    forward = ("output", "tied_forward")  # backward meets the projections in reverse
+    columns = ("output", "input_gradient", "weight_gradient", "tied_forward", "tied_backward")
+    return [
+        {"name": name, "errors": {c: errors[c][i if c in forward else -1 - i] for c in columns}}
+        for i, name in enumerate(projections)
+    ]
