@@ -1,8 +1,9 @@
-"""What a section is: a module with `run(settings) -> Iterator[Row]`, titled by its docstring.
+"""What a section is: a module with `run(settings) -> Iterator[Row]`.
 
 A row's keys are its table's columns. Most sections get their rows from `race`.
 """
 
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .timing import milliseconds
 Row = dict[str, Any]
 Step = Callable[[], Any]
 OURS = "ours"
+RATIO = "time / ours"
 # Relative error. A whole layer in FP8 is about 0.07 from bf16, and a wrong one is near 1.
 TOLERANCE = 0.12
 
@@ -47,7 +49,7 @@ class Settings:
 
 
 def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 200, placeholder=" ...")
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -81,7 +83,7 @@ def race(
         if not off <= (tolerance if name == OURS else TOLERANCE):
             return {"error": off, "note": "wrong result, so not timed"}
         ms = milliseconds(step, settings.device, settings.seconds)
-        return {"ms": ms, "time / ours": None, **figures(step, ms), "error": off}
+        return {"ms": ms, RATIO: None, **figures(step, ms), "error": off}
 
     ours = None
     for name in arms:
@@ -94,5 +96,5 @@ def race(
         if name == OURS:
             ours = row.get("ms")
         if ours and "ms" in row:
-            row["time / ours"] = row["ms"] / ours
+            row[RATIO] = row["ms"] / ours
         yield {"case": case, "arm": name, **row}
