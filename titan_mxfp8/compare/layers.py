@@ -60,9 +60,12 @@ def _skeleton(trainer: Trainer, backend: str | None) -> nn.Module:
         model = trainer.train_spec.model_cls(trainer.model_args)
     if backend:
         config = trainer.job_config
-        config = replace(config, mxfp8=replace(config.mxfp8, backend=backend))
+        config = replace(config, mxfp8=replace(config.mxfp8, backend=backend, all_gather="bf16"))
         one_rank = ParallelDims(1, 1, 1, 1, 1, 1, 1, world_size=1)
+        routers = [(m.router, type(m.router)) for m in model.modules() if isinstance(m, MoE)]
         build_model_converters(config, one_rank).convert(model)
+        for router, stock_class in routers:  # ours may break ties another way
+            router.__class__ = stock_class
     return model
 
 
@@ -121,7 +124,7 @@ def _gather(state: dict[str, Tensor], name: str, device: torch.device) -> dict[s
 def _replay(
     model: nn.Module, name: str, state: dict[str, Tensor], x: Tensor, grad: Tensor
 ) -> dict[str, list[Tensor]]:
-    """One layer forward and backward. The router is not converted, so it always chooses alike."""
+    """One layer forward and backward. Every model has the stock router, so they route alike."""
     layer = copy.deepcopy(model.get_submodule(name))
     if isinstance(layer, MoE):
         layer.shared_experts = None  # a layer of its own, which would dilute the error

@@ -30,8 +30,12 @@ def _gaps(arm: ArmReport, baseline: ArmReport) -> list[Curve]:
 
 def _draw_arm(losses: Axes, gaps: Axes, report: Report, name: str, color: str) -> None:
     arm = report.arms[name]
-    steps, values = _stack([run.curve for run in arm.runs if not run.failure])
-    losses.plot(steps, values.mean(1), ".-", color=color, linewidth=1.2, label=name)
+    sound = [run for run in arm.runs if not run.failure]
+    steps, values = _stack([run.training_curve for run in sound])
+    losses.plot(steps, values.mean(1), color=color, linewidth=1, label=name)
+    if report.measure.startswith("held-out"):
+        steps, values = _stack([run.curve for run in sound])
+        losses.plot(steps, values.mean(1), "o", color=color, markersize=4, fillstyle="none")
     steps, values = _stack(_gaps(arm, report.arms[BASELINE]))
     if name == CONTROL:
         noise = np.abs(values).max(1)
@@ -55,7 +59,7 @@ def save(report: Report, path: Path) -> None:
     gaps.axhline(0, color="black", linewidth=0.6)
     gaps.axhline(report.tolerance, color="firebrick", linestyle="--", label="tolerance")
     gaps.yaxis.set_major_formatter(PercentFormatter(1))
-    losses.set(title="Loss, mean over seeds", xlabel="step")
+    losses.set(title="Mean loss: training (lines) and held-out (circles)", xlabel="step")
     gaps.set(title=f"Gap to {BASELINE}: each seed, and the mean", xlabel="step")
     for axes in (losses, gaps):
         axes.legend(fontsize="small")

@@ -19,7 +19,8 @@ class RunReport:
     failure: str | None
     loss: float | None
     gap: float | None
-    curve: Curve
+    curve: Curve  # of the loss that is compared
+    training_curve: Curve
 
 
 @dataclass
@@ -58,8 +59,8 @@ def build(runs: Runs, tolerance: float) -> Report:
         for run, baseline in zip(arm, runs[BASELINE], strict=True):
             ours, theirs = loss(run), loss(baseline)
             gap = ours / theirs - 1 if ours is not None and theirs and name != BASELINE else None
-            curve = {step: y for step, y in run.curve(metric).items() if math.isfinite(y)}
-            rows.append(RunReport(run.label, run.failure, ours, gap, curve))
+            curves = (_finite(run.curve(each)) for each in (metric, TRAINING_LOSS))
+            rows.append(RunReport(run.label, run.failure, ours, gap, *curves))
         losses = [row.loss for row in rows if row.loss is not None]
         arms[name] = ArmReport(
             rows,
@@ -73,6 +74,10 @@ def build(runs: Runs, tolerance: float) -> Report:
     worst = max((a.verdict for a in arms.values() if a.verdict), key=verdict.BEST_TO_WORST.index)
     tokens = max((count for run in sound for count in run.curve(TOKENS).values()), default=None)
     return Report(worst, tolerance, measure, tokens, arms)
+
+
+def _finite(curve: Curve) -> Curve:
+    return {step: value for step, value in curve.items() if math.isfinite(value)}
 
 
 def _median(values: Iterable[float | None]) -> float | None:

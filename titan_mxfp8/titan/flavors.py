@@ -38,6 +38,7 @@ FLAVORS: dict[str, dict[str, BaseModelArgs]] = {
     "deepseek_v3": {
         "tiny": _deepseek(dim=64, n_layers=3, num_experts=4),
         "demo": _deepseek(dim=128, n_layers=3, num_experts=8),
+        "convergence": _deepseek(dim=256, n_layers=3, num_experts=16),
         "16B_5layers": replace(
             deepseekv3_args["16B"],
             n_layers=5,
