@@ -83,7 +83,7 @@ def start_a_second_job():
         def train(self):
             launch.run(config)
 
-    with pytest.raises(UsageError, match="another job is saving checkpoints"):
+    with pytest.raises(UsageError, match="another job is writing to outputs/demo"):
         launch.run(config, Nested)
 
 

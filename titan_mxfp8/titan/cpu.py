@@ -69,10 +69,11 @@ def _divide_after_sum(self: FSDPModule, factor: float) -> None:
     self.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
 
 
-def _fill_randomly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+def _fill_randomly(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     """Draw the whole tensor and keep our shard. On a CPU, all shards would get the same values."""
     tensor, *rest = args
-    whole = op(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *rest, **kwargs)
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    op_call(whole, *rest, **kwargs)
     shard = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
     tensor._local_tensor.copy_(shard._local_tensor)
     return tensor

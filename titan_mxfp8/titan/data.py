@@ -51,18 +51,19 @@ class TokenLoader(BaseDataLoader):
     ) -> None:
         # Neighbours share one token: the last label of one is the first input of the next.
         self.sequences = np.lib.stride_tricks.sliding_window_view(tokens, seq_len + 1)[::seq_len]
-        self.own = np.arange(rank * batch_size, (rank + 1) * batch_size)
+        self.own = range(rank * batch_size, (rank + 1) * batch_size)
         self.stride = ranks * batch_size
         self.seed = seed % 2**64
         self.position = 0  # sequences that all ranks together have had
-        self._order = (-1, np.empty(0))
+        self._order: tuple[int, np.ndarray] = (-1, np.empty(0))  # a pass, and its permutation
 
     def batch(self, position: int) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        rows = [self._row(*divmod(index, len(self.sequences))) for index in position + self.own]
+        rows = [self._row(position + offset) for offset in self.own]
         tokens = torch.from_numpy(self.sequences[rows].astype(np.int64))
         return {"input": tokens[:, :-1].contiguous()}, tokens[:, 1:].contiguous()
 
-    def _row(self, epoch: int, index: int) -> int:
+    def _row(self, position: int) -> int:
+        epoch, index = divmod(position, len(self.sequences))
         if self._order[0] != epoch:
             generator = np.random.default_rng([self.seed, epoch])
             self._order = (epoch, generator.permutation(len(self.sequences)))

@@ -1,7 +1,6 @@
 """Run TorchTitan's `Trainer` on this rank."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import time
@@ -18,6 +17,7 @@ from torchtitan.tools.logging import init_logger, logger
 from torchtitan.train import Trainer
 
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.locks import claim
 from titan_mxfp8.titan.checks import check_world
 
 
@@ -60,29 +60,13 @@ def run(config: JobConfig, trainer_class: type[Trainer] = Trainer) -> None:
     dist.destroy_process_group()
 
 
-@contextlib.contextmanager
-def _checkpoint_lock(config: JobConfig) -> Iterator[None]:
+def _checkpoint_lock(config: JobConfig) -> contextlib.AbstractContextManager[None]:
     """Keep a second job from mixing its checkpoints with ours."""
     if os.environ["RANK"] != "0" or not config.checkpoint.enable or config.checkpoint.load_only:
-        yield
-        return
+        return contextlib.nullcontext()
     # Beside the folder, not in it: TorchTitan resumes from a folder that exists.
     folder = Path(config.job.dump_folder, config.checkpoint.folder)
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = Path(f"{folder}.lock").open("w")  # noqa: SIM115
-    except OSError as error:
-        raise UsageError(f"cannot save checkpoints: {error}. Change job.dump_folder.") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"another job is saving checkpoints to {folder}. Change job.dump_folder."
-            ) from None
-        except OSError as error:  # some cluster file systems have no locks
-            logger.warning(f"{folder} cannot be locked against other jobs: {error.strerror}.")
-        yield
+    return claim(Path(f"{folder}.lock"), "Give job.dump_folder another folder for checkpoints.")
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from titan_mxfp8.titan import cpu, data, stock_mx
 from titan_mxfp8.titan.flavors import FLAVORS
 from titan_mxfp8.titan.validation import Validator
 
+# The byte tokenizer needs no folder, and our launcher does not sleep.
+_MISLEADING = (f"path {data.BYTES} does not exist", f"path: {data.BYTES}/", "Sleeping 2 seconds")
 _init_router_weight = TokenChoiceTopKRouter.init_weights
 
 
@@ -47,6 +49,4 @@ def _init_router(router: TokenChoiceTopKRouter, init_std: float) -> None:
 
 
 def _is_relevant(record: logging.LogRecord) -> bool:
-    """Drop TorchTitan's warnings that the byte tokenizer is no folder."""
-    message = str(record.msg)
-    return f"path {data.BYTES} does not" not in message and f"path: {data.BYTES}/" not in message
+    return not any(text in str(record.msg) for text in _MISLEADING)
