@@ -84,7 +84,9 @@ def rows(x_TD: Tensor | MX, routing: Routing) -> MX:
 
 def weight(parts_ENC: Sequence[Tensor | MX]) -> MX:
     parts = [part if isinstance(part, MX) else quantize_weight(part) for part in parts_ENC]
-    values = torch.stack([part.values.unflatten(1, (-1, BLOCK)) for part in parts], 2)
+    # As bytes, because autocast refuses to stack FP8.
+    stripes = [part.values.view(torch.uint8).unflatten(1, (-1, BLOCK)) for part in parts]
+    values = torch.stack(stripes, 2).view(torch.float8_e4m3fn)
     scales = torch.stack([part.scales for part in parts], 2)
     return MX(values.flatten(1, 3), scales.flatten(1, 2))
 

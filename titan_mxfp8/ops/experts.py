@@ -269,7 +269,9 @@ def forward(
     if weights.down_bias is not None and scores_TK is not None and ids_TK is not None:
         with torch.autocast(out_TD.device.type, enabled=False):
             shares_TE = _bias_shares(scores_TK.float(), ids_TK, len(weights.down), options).sum(1)
-            out_TD += shares_TE @ weights.down_bias.float()
+            out_TD = torch.addmm(out_TD.float(), shares_TE, weights.down_bias.float()).to(
+                dtype, copy=True
+            )
     return out_TD, [*saved, *(x_TD if isinstance(x_TD, MX) else ())]
 
 

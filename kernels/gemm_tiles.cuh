@@ -1,0 +1,71 @@
+// The grouped GEMM's three problems, and the order in which a block meets its tiles.
+#pragma once
+#include "groups.cuh"
+
+// out = a @ b.T for each group, with K the contraction:
+//   FORWARD      a is rows [M, K], grouped along M;  b is weights [groups, N, K]
+//   INPUT_GRAD   a is rows [M, K], grouped along M;  b is transposed weights
+//   WEIGHT_GRAD  a and b are transposed rows, grouped along K;  out is [groups, M, N]
+enum Mode { FORWARD, INPUT_GRAD, WEIGHT_GRAD };
+
+constexpr int TILE_M = 128, TILE_K = PANEL;
+
+struct Problem {
+  Groups groups;
+  i64 m, n, k;
+  const u8 *a_scales, *b_scales;
+  i64 a_scale_stride;  // between rows of scales
+  // WEIGHT_GRAD deals its rows to one or two outputs, 32 at a time.
+  i64 parts, rows_per_group, accumulate;
+};
+
+// What the consumers need to know of a tile.
+struct alignas(16) Tile {
+  int group, row, column;
+  int rows;   // how many are real; 0 for the filler that completes a pair
+  int steps;  // along K; 0 gives a tile of zeros, and -1 ends the kernel
+  int run;    // where the scales of a transposed operand start
+};
+
+// Tiles are numbered group by group, and the two blocks of a cluster take neighbouring numbers.
+// Within a group they run down a band of rows, then across: the blocks at work cover a near
+// square, which keeps operands in the L2 cache, and a pair nearly always shares its tile of b.
+template <Mode MODE, int TILE_N>
+struct Scheduler {
+  static constexpr int BAND = 16;
+  const Problem& problem;
+  int index = int(blockIdx.x) - int(gridDim.x);  // counted from the current group's first tile
+  int group = -1, start = 0, end = 0, tiles_down = 0, tiles = 0;
+  int panel;      // where a transposed operand starts
+  bool shares_b;  // with the other block of the pair
+
+  __device__ Tile next() {
+    int tiles_across = ceil_div(problem.n, TILE_N);
+    // The rows past the last group are one more group, with nothing to multiply.
+    int last_group = problem.groups.count - (MODE == WEIGHT_GRAD);
+    for (index += gridDim.x; index >= tiles + tiles % 2;) {
+      if (group == last_group) return {.steps = -1};
+      index -= tiles + tiles % 2, ++group, start = end;
+      end = group < problem.groups.count ? problem.groups.end(group) : problem.m;
+      tiles_down = ceil_div(MODE == WEIGHT_GRAD ? problem.m : end - start, TILE_M);
+      tiles = tiles_down * tiles_across;
+    }
+
+    int band = ceil_div(tiles_down, 2 * ceil_div(tiles_down, BAND)) * 2;  // even, and all alike
+    auto place = [&](int number) {
+      number = min(number, tiles - 1);
+      int top = number / (band * tiles_across) * band, height = min(band, tiles_down - top);
+      number -= top * tiles_across;
+      return int2{number / height, top + number % height};
+    };
+    int2 own = place(index);
+    shares_b = own.x == place(index ^ 1).x;
+
+    int first = MODE == WEIGHT_GRAD ? start : group * int(problem.k);
+    int depth = MODE == WEIGHT_GRAD ? end - start : group < problem.groups.count ? problem.k : 0;
+    int row = own.y * TILE_M + (MODE == WEIGHT_GRAD ? 0 : start);
+    int rows = index < tiles ? min(TILE_M, (MODE == WEIGHT_GRAD ? int(problem.m) : end) - row) : 0;
+    panel = first_panel(group, first);
+    return {group, row, own.x * TILE_N, rows, ceil_div(depth, TILE_K), first_run(group, first)};
+  }
+};

@@ -1,0 +1,131 @@
+// Thin wrappers of Hopper's barrier, TMA and wgmma instructions. Addresses are in shared memory.
+#pragma once
+#include "mx.cuh"
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <int COUNT>
+__device__ inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+__device__ inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+__device__ inline void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ inline void barrier_wait(u32 barrier, u32 phase) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra AGAIN; }" ::"r"(barrier), "r"(phase)
+      : "memory");
+}
+
+__device__ inline void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Arrives at the same barrier in block `rank` of the cluster.
+__device__ inline void barrier_arrive_at(u32 barrier, u32 rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank)
+      : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA.
+__device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void tma_load(u32 to, const TensorMap& map, int3 at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+      : "memory");
+}
+
+// Fills the same address, and signals the same barrier, in both blocks of a pair.
+__device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int3 at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z),
+      "r"(barrier), "h"((unsigned short)0b11)
+      : "memory");
+}
+
+__device__ inline void tma_store(const TensorMap& map, int3 at, u32 from, bool add) {
+  if (add)
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from) : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+// Waits until all but this thread's last PENDING stores have read their shared memory.
+template <int PENDING>
+__device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// Four 8x8 matrices of 16-bit values. Each lane gives the address of one row.
+__device__ inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::
+               "r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+__device__ inline void store_pair(u32 to, float a, float b) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(a), "f"(b) : "memory");
+}
+
+// Rows of 128 bytes in the 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
+__device__ inline u64 wgmma_descriptor(u32 address) {
+  return (address & 0x3ffff) >> 4 | u64(1024 >> 4) << 32 | u64(1) << 62;
+}
+
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+__device__ inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Stops the compiler from moving a use of the accumulators above the wait for them.
+template <int N>
+__device__ inline void pin(float (&d)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+#define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define ACCUMULATORS(i) \
+  FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+
+// d = a @ b.T, plus d if `add`, for 64 rows of a and 32 values of the contraction.
+__device__ inline void wgmma(float (&d)[64], u64 a, u64 b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
+      " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
+      " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
+      " %64, %65, add, 1, 1; }"
+      : ACCUMULATORS(0), ACCUMULATORS(32)
+      : "l"(a), "l"(b), "r"(int(add)));
+}
+
+__device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %98, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n192k32.f32.e4m3.e4m3 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
+      " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
+      " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63,"
+      " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79,"
+      " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
+      " %96, %97, add, 1, 1; }"
+      : ACCUMULATORS(0), ACCUMULATORS(32), ACCUMULATORS(64)
+      : "l"(a), "l"(b), "r"(int(add)));
+}

@@ -1,0 +1,120 @@
+"""Each Hopper kernel against the reference, on the same operands, at small ragged shapes."""
+
+import pytest
+import torch
+
+from tests.oracle import error
+from titan_mxfp8.backends import backend_name, reference, select
+from titan_mxfp8.backends.interface import MX, Gating, Routing
+from titan_mxfp8.backends.reference import dequantize
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def hopper(cuda):
+    if backend_name(cuda) != "hopper":
+        pytest.skip("not a Hopper GPU")
+    with cuda:
+        yield select(cuda)
+
+
+def spread(*shape, octaves=12, dtype=torch.bfloat16):
+    """Normal values whose blocks differ in magnitude, so that tying has work to do."""
+    exponents = torch.randint(-octaves, octaves + 1, (*shape[:-1], shape[-1] // 32))
+    return (torch.randn(shape) * exponents.exp2().repeat_interleave(32, -1)).to(dtype)
+
+
+def tied(x):
+    """The reference's answer for `x` with the scales of each 512 values tied."""
+    runs = [run.amax(-1, keepdim=True).expand_as(run) for run in x.scales.split(16, -1)]
+    scales = torch.cat(runs, -1)
+    factors = dequantize(MX(torch.ones_like(x.values), scales))
+    return MX((dequantize(x) / factors).to(x.values.dtype), scales)
+
+
+def assert_equal(ours, expected):
+    for a, b in zip(ours, expected, strict=True):
+        assert torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+@pytest.mark.parametrize(("T", "K", "E"), [(1, 1, 1), (333, 3, 7), (2000, 8, 384), (40000, 8, 64)])
+def test_route(hopper, T, K, E):
+    ids = torch.randint(E, (T, K))
+    assert_equal(hopper.route(ids, E), reference.route(ids, E))
+    ids = (ids - 1).int()
+    kept = int((ids >= 0).sum())
+    assert_equal(hopper.route(ids, E, kept), reference.route(ids, E, kept))
+
+
+@pytest.mark.parametrize("width", [32, 544, 1408])
+def test_rows(hopper, width):
+    x, ids = spread(77, width), torch.randint(-1, 5, (77, 3))
+    routing = reference.route(ids, 5, int((ids >= 0).sum()))
+    expected = reference.rows(x, routing)
+    assert_equal(hopper.rows(hopper.quantize(x), routing), tied(expected))
+    direct = hopper.rows(x, routing)
+    assert torch.equal(direct.scales, tied(expected).scales)
+    assert error(dequantize(direct), dequantize(expected)) < 1e-4
+
+    wire = torch.zeros(len(expected.values), width + 64, dtype=torch.uint8)
+    out = MX(wire[:, :width].view(torch.float8_e4m3fn), wire[:, width : width + width // 32])
+    hopper.quantize_into(x, routing.row_TK, out)
+    assert_equal(out, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(1, 32, 32), (3, 96, 1056)])
+def test_weights_do_not_depend_on_where_they_are_cast(hopper, shape, dtype):
+    parts = [torch.randn(shape, dtype=dtype) * spread(shape[0], 1, shape[2]) for _ in range(2)]
+    tiles = [hopper.quantize_weight(part) for part in parts]
+    assert_equal(tiles[0], reference.quantize_weight(parts[0]))
+    assert_equal(hopper.weight(parts), tied(reference.weight(parts)))
+    assert_equal(hopper.weight(tiles), hopper.weight(parts))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("N", "C"), [(64, 32), (448, 1120)])
+def test_gemms(hopper, N, C, dtype):
+    offs = torch.tensor([1, 1, 130, 775, 792], dtype=torch.int32)
+    a, grad = (hopper.rows(spread(800, n, octaves=3), Routing(offs)) for n in (C, N))
+    w = hopper.weight([spread(5, N, C, octaves=3)])
+    for left, transposed in ((a, False), (grad, True)):
+        pair = (b.matmul(left, w, offs, dtype, transposed=transposed) for b in (hopper, reference))
+        assert error(*pair) < 3e-3
+    for parts in (1, 2):
+        outs = torch.full((2, 5, parts, N // parts, C), torch.nan, dtype=dtype)
+        for backend, out in zip((hopper, reference), outs, strict=True):
+            backend.weight_grad(grad, a, Routing(offs), out.unbind(1))
+        assert error(*outs) < 3e-3
+
+
+def test_weight_grad_gathers_tokens(hopper):
+    routing = hopper.route(torch.randint(3, (500, 4)), 3)
+    a, b = (hopper.quantize(spread(500, n, octaves=3)) for n in (96, 672))
+    outs = torch.ones(2, 3, 96, 672)
+    for backend, out in zip((hopper, reference), outs, strict=True):
+        backend.weight_grad(a, b, routing, [out], gather=(True, True), accumulate=True)
+    assert error(*outs) < 3e-3
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("limit", [None, 1.5])
+def test_swiglu_and_combine(hopper, before, limit):
+    T, K, E, H = 50, 3, 4, 800
+    ids = torch.randint(-1, E, (T, K))
+    routing = hopper.route(ids, E, R := int((ids >= 0).sum()))
+    gating = Gating(torch.rand(T, K), before, limit, limit and torch.randn(E, 2 * H))
+    pre, grad = torch.randn(R, 2 * H).bfloat16(), torch.randn(R, H).bfloat16()
+    ours, right = (
+        [b.swiglu(pre, routing, gating), *b.swiglu_backward(grad, pre, routing, gating)]
+        for b in (hopper, reference)
+    )
+    for a, b in zip(ours[:3], right, strict=False):
+        assert error(dequantize(a), dequantize(b)) < 2e-3  # the fast sigmoid flips a few roundings
+    for operand in ours[:2]:
+        assert torch.equal(operand.scales, tied(operand).scales)
+    assert error(ours[3], right[3]) < 1e-5
+    assert limit is None or error(ours[4], right[4]) < 3e-3
+    for dtype in (torch.bfloat16, torch.float32):
+        assert torch.equal(*(b.combine(grad, routing.row_TK, dtype) for b in (hopper, reference)))

@@ -1,0 +1,82 @@
+"""Compiles kernels/ with NVRTC, which needs no GPU, and caches the results on disk by content."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from ..resources import folder
+
+logger = logging.getLogger(__name__)
+OPTIONS = ("--std=c++20", "--ptxas-options=--verbose")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TITAN_MXFP8_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "titan_mxfp8"
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a cuda.bindings call, which returns its status first."""
+    status, *values = result
+    if status:
+        raise RuntimeError(f"a CUDA call failed with {status!r}")
+    return values[0] if len(values) == 1 else values
+
+
+def _sources(kernel: str) -> dict[str, bytes]:
+    """The kernel's own file, then every header."""
+    root = folder("kernels")
+    paths = [root / f"{kernel.partition('<')[0]}.cu", *sorted(root.glob("*.cuh"))]
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def compile_kernel(kernel: str, arch: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log for a kernel such as `cast_rows<bf16, true>`."""
+    (name, source), *headers = _sources(kernel).items()
+    texts, names = [text for _, text in headers], [name.encode() for name, _ in headers]
+    program = checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(headers), texts, names))
+    try:
+        checked(nvrtc.nvrtcAddNameExpression(program, kernel.encode()))
+        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={arch}")]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        if failed:
+            raise RuntimeError(f"{kernel} does not compile for {arch}:\n{log.decode()}")
+        cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, log.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(kernel: str, arch: str) -> bytes:
+    """A cache file is a cubin and its SHA-256, so that a damaged one is compiled again."""
+    inputs = (kernel, arch, OPTIONS, checked(nvrtc.nvrtcVersion()), _sources(kernel))
+    path = cache_folder() / hashlib.sha256(repr(inputs).encode()).hexdigest()
+    if os.access(path, os.R_OK):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
+            return stored[:-32]
+    cubin, _ = compile_kernel(kernel, arch)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Ranks may race here. Each renames a whole file into place, and all write the same bytes.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            written = Path(scratch, path.name)
+            written.write_bytes(cubin + hashlib.sha256(cubin).digest())
+            written.replace(path)
+    except OSError as error:
+        logger.warning(
+            "Could not cache %s (%s), so each run compiles it again. "
+            "Set TITAN_MXFP8_CACHE to a writable folder.",
+            kernel,
+            error,
+        )
+    return cubin

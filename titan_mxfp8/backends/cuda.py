@@ -1,0 +1,176 @@
+"""The casts and the steps between the GEMMs, on our kernels, for any recent NVIDIA GPU.
+
+interface.py documents each function and the shape suffixes. With `tie`, the blocks of each run of
+512 values share their largest scale, as the Hopper GEMM needs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .driver import launch
+from .interface import BLOCK, MX, Gating, Routing, SwigluGrads
+
+RUN = 512
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Whether the kernels can read its rows in 16-byte vectors."""
+    *strides, last = x.stride()
+    size = x.element_size()
+    return last == 1 and not any(n % 16 for n in (x.data_ptr(), *(s * size for s in strides)))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def readable(x: Tensor | MX) -> Tensor | MX:
+    if isinstance(x, Tensor):
+        return _aligned(x)
+    return MX(_aligned(x.values), x.scales if x.scales.stride(-1) == 1 else x.scales.contiguous())
+
+
+def matrix(x: Tensor | MX) -> tuple[Any, ...]:
+    """The `MX` struct of mx.cuh."""
+    if isinstance(x, Tensor):
+        return x, None, x.stride(-2), 0
+    return x.values, x.scales, x.values.stride(-2), x.scales.stride(-2)
+
+
+def _data(x: Tensor | MX) -> Tensor:
+    return x if isinstance(x, Tensor) else x.values
+
+
+def _row_grid(x_RC: Tensor, warps: int = 8) -> dict[str, Any]:
+    """One warp for each run of each row."""
+    blocks = ceil_div(len(x_RC) * ceil_div(x_RC.shape[1], RUN), warps)
+    return {"device": x_RC.device, "blocks": blocks, "threads": 32 * warps}
+
+
+def _cast_rows(x_TD: Tensor | MX, row_TK: Tensor | None, out_RD: MX, tie: bool) -> None:
+    x_TD = readable(x_TD)
+    data, top_k = _data(x_TD), 1 if row_TK is None else row_TK.shape[1]
+    arguments = matrix(x_TD), matrix(out_RD), row_TK, top_k, *data.shape
+    launch("cast_rows", (data.dtype, tie), *arguments, **_row_grid(data))
+
+
+def quantize(x: Tensor) -> MX:
+    width = x.shape[-1]
+    out = MX.empty((x.numel() // width, width), x.device)
+    vector = 16 // x.element_size()
+    if x.ndim > 1 and x.numel() and x.shape[-2] % vector == 0 and _is_aligned(x.mT):
+        stored = x.mT.reshape(-1, width, x.shape[-2])
+        blocks = len(stored) * ceil_div(width, RUN) * ceil_div(x.shape[-2], 8 * vector)
+        arguments = stored, *stored.stride()[:2], matrix(out), *stored.shape[1:]
+        launch("cast_columns", (x.dtype,), *arguments, device=x.device, blocks=blocks)
+    else:
+        _cast_rows(x.reshape(-1, width), None, out, tie=False)
+    return MX(out.values.view(x.shape), out.scales.view(*x.shape[:-1], width // BLOCK))
+
+
+def quantize_into(x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
+    _cast_rows(x_TD, row_TK, out_RD, tie=False)
+
+
+def rows(x_TD: Tensor | MX, routing: Routing, *, tie: bool) -> MX:
+    data = _data(x_TD)
+    count = len(data if routing.slot_R is None else routing.slot_R)
+    out_RD = MX.empty((count, data.shape[1]), data.device)
+    _cast_rows(x_TD, routing.row_TK, out_RD, tie)
+    return out_RD
+
+
+def weight(parts_ENC: Sequence[Tensor | MX], *, tie: bool) -> MX:
+    first = _data(parts_ENC[0])
+    E, N, C = first.shape
+    out = MX.empty((E, len(parts_ENC) * N, C), first.device, tiles=True)
+    for index, part in enumerate(map(readable, parts_ENC)):
+        strides = _data(part).stride(0), part.scales.stride(0) if isinstance(part, MX) else 0
+        launch(
+            "cast_weight",
+            (_data(part).dtype, tie),
+            *(matrix(part), *strides, matrix(out), index, len(parts_ENC), N // BLOCK, C),
+            device=first.device,
+            blocks=E * (N // BLOCK) * ceil_div(C, RUN),
+        )
+    return out
+
+
+def quantize_weight(w_ENC: Tensor) -> MX:
+    return weight([w_ENC], tie=False)
+
+
+def route(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Routing:
+    ids_TK, slots = ids_TK.contiguous(), ids_TK.numel()
+    least_id, num_rows = (0, slots) if num_rows is None else (-1, num_rows)
+    chunk_size = 256 * max(ceil_div(slots, 256 * 1024), 1)
+    chunks = max(ceil_div(slots, chunk_size), 1)
+    shapes = num_experts * chunks, num_experts, num_rows, ids_TK.shape
+    counts, *routing = (ids_TK.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    for place in (False, True):
+        launch(
+            "route",
+            (ids_TK.dtype, place),
+            *(ids_TK, slots, chunk_size, num_experts, least_id),
+            *(counts.cumsum(0, dtype=torch.int32) if place else counts, *routing, num_rows),
+            device=ids_TK.device,
+            blocks=chunks,
+            threads=32,
+            shared=4 * num_experts,
+        )
+    return Routing(*routing)
+
+
+def _gating(routing: Routing, gating: Gating) -> tuple[Any, ...]:
+    """The `Gating` struct of swiglu.cuh, and the limit."""
+    bias = None if gating.bias_E2H is None else _aligned(gating.bias_E2H)
+    groups = routing.offs_E, len(routing.offs_E), 0
+    struct = gating.scores_TK, routing.slot_R, gating.score_before, bias, *groups
+    return struct, float(gating.limit or 0)
+
+
+def swiglu(pre_R2H: Tensor, routing: Routing, gating: Gating, *, tie: bool) -> MX:
+    R, H = len(pre_R2H), pre_R2H.shape[1] // 2
+    out_RH = MX.empty((R, H), pre_R2H.device)
+    arguments = pre_R2H, *_gating(routing, gating), matrix(out_RH), R, H
+    launch("swiglu", (gating.limit is not None, tie), *arguments, **_row_grid(out_RH.values))
+    return out_RH
+
+
+def swiglu_backward(
+    grad_RH: Tensor, pre_R2H: Tensor, routing: Routing, gating: Gating, *, tie: bool
+) -> SwigluGrads:
+    (R, H), device = grad_RH.shape, grad_RH.device
+    grad_R2H, hidden_RH = MX.empty((R, 2 * H), device), MX.empty((R, H), device)
+    scores = biased_R2H = bias_E2H = None
+    if gating.scores_TK is not None:  # dropped slots stay zero
+        scores = gating.scores_TK.new_zeros(*gating.scores_TK.shape, ceil_div(H, RUN))
+    if gating.bias_E2H is not None:
+        biased_R2H, bias_E2H = torch.empty_like(pre_R2H), torch.empty_like(gating.bias_E2H)
+    launch(
+        "swiglu_backward",
+        (gating.limit is not None, tie),
+        *(grad_RH, pre_R2H, *_gating(routing, gating)),
+        *(matrix(grad_R2H), matrix(hidden_RH), scores, biased_R2H, R, H),
+        **_row_grid(grad_RH, warps=4),
+    )
+    if bias_E2H is not None:
+        arguments = biased_R2H, (routing.offs_E, len(bias_E2H), 0), bias_E2H, 2 * H
+        launch(
+            "group_sum", (), *arguments, device=device, blocks=bias_E2H.numel() // 64, threads=512
+        )
+    return SwigluGrads(grad_R2H, hidden_RH, None if scores is None else scores.sum(2), bias_E2H)
+
+
+def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
+    out_TD = rows_RD.new_empty(len(row_TK), rows_RD.shape[1], dtype=dtype)
+    arguments = rows_RD, row_TK, row_TK.shape[1], out_TD, *out_TD.shape
+    launch("combine", (dtype,), *arguments, **_row_grid(out_TD))
+    return out_TD
