@@ -142,7 +142,7 @@ def about_one_byte_travels_and_is_freed(device):
     assert held() == 0
     layer.unshard()
     assert held() == 1 + 1 / 1024
-    with pytest.raises(RuntimeError, match='mxfp8.all_gather = "bf16"'):
+    with pytest.raises(RuntimeError, match='all_gather = "bf16"'):
         layer.dense.sum()
     with Traffic() as traffic:
         out.sum().backward()

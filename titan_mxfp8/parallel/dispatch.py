@@ -13,23 +13,28 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from ..backends import select
-from ..backends.interface import MX, Backend, Routing
+from ..backends.interface import MX, Backend
 from ..ops import experts
 from ..ops.experts import Options, Weights
 from .all_to_all import Exchange, Wire, wait
 
 
-def plan(backend: Backend, ids_TK: Tensor, E: int, P: int) -> tuple[Routing, Tensor]:
-    """Tokens routed to ranks, and how many rows and how many slots go to each, as [P, 2]."""
+def plan(backend: Backend, ids_TK: Tensor, E: int, P: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Routes tokens to ranks: the row of each slot, the slot of each row, and counts.
+
+    Of a token's slots on one rank, only the first has a row. The counts, [P, 2], are those of the
+    rows and of the slots that go to each rank.
+    """
     T, K = ids_TK.shape
     slot_ends_P = backend.route(ids_TK, E * P).offs_E[E - 1 :: E]  # also checks the ids
     rank_TK = ids_TK // E
     if K > 1:
         repeated_TK = (rank_TK[:, :, None] == rank_TK[:, None, :]).tril_(-1).any(2)
         rank_TK.masked_fill_(repeated_TK, -1)
-    to_ranks = backend.route(rank_TK, P, T * min(K, P))
-    ends_P2 = torch.stack([to_ranks.offs_E, slot_ends_P], 1)
-    return to_ranks, F.pad(ends_P2, (0, 0, 1, 0)).diff(dim=0)
+    row_ends_P, slot_S, row_TK = backend.route(rank_TK, P, T * min(K, P))
+    assert slot_S is not None and row_TK is not None
+    ends_P2 = torch.stack([row_ends_P, slot_ends_P], 1)
+    return row_TK, slot_S, F.pad(ends_P2, (0, 0, 1, 0)).diff(dim=0)
 
 
 def _agree(counts_P2: Tensor, group: ProcessGroup) -> tuple[Exchange, int]:
@@ -60,7 +65,9 @@ def pack_choices(
     torch.index_select(choices_T2K, 0, slot_S // ids_TK.shape[1], out=wire.extras_of(bytes_SW))
 
 
-def unpack_choices(wire: Wire, bytes_VW: Tensor, E: int, rank: int) -> tuple[Tensor, Tensor]:
+def unpack_choices(
+    wire: Wire, bytes_VW: Tensor, E: int, rank: int | Tensor
+) -> tuple[Tensor, Tensor]:
     """The visitors' scores and local expert ids. Another rank's expert is -1."""
     scores_VK, ids_VK = wire.extras_of(bytes_VW).chunk(2, 1)
     local_VK = (ids_VK % E).masked_fill_(ids_VK // E != rank, -1)
@@ -87,8 +94,7 @@ class _Start(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         backend, weights = select(x_TD.device, options.backend), Weights(*tensors)
         E = weights.down.shape[0]
-        (_, slot_S, row_TK), counts_P2 = plan(backend, ids_TK, E, group.size())
-        assert slot_S is not None and row_TK is not None
+        row_TK, slot_S, counts_P2 = plan(backend, ids_TK, E, group.size())
         exchange, slots = _agree(counts_P2, group)
         slot_S = slot_S[: sum(exchange.sends)]
 
