@@ -2,6 +2,7 @@
 // A block takes one run of one group's rows and 128 columns. Each 32 columns get one scale for the
 // run. A thread holds 16 x 16 values, so the transposition happens in registers.
 #include "groups.cuh"
+#include "transpose.cuh"
 
 constexpr int THREADS = 256, COLUMNS = 128;
 // Blocks that run together read 512 consecutive bytes of a row. Gathered rows then repeat within
@@ -19,13 +20,6 @@ __device__ inline int scale_needed(uint4 values, int scale) {
   }
   int exponent = ((max(largest, largest << 16) >> 24) + 1) >> 3;  // a mantissa above 1.75 carries
   return scale == NAN_SCALE ? scale : scale + exponent - 15;
-}
-
-__device__ inline void transpose4x4(u32& a, u32& b, u32& c, u32& d) {
-  u32 ab_low = __byte_perm(a, b, 0x5140), ab_high = __byte_perm(a, b, 0x7362);
-  u32 cd_low = __byte_perm(c, d, 0x5140), cd_high = __byte_perm(c, d, 0x7362);
-  a = __byte_perm(ab_low, cd_low, 0x5410), b = __byte_perm(ab_low, cd_low, 0x7632);
-  c = __byte_perm(ab_high, cd_high, 0x5410), d = __byte_perm(ab_high, cd_high, 0x7632);
 }
 
 // `slot_of` gathers the rows from tokens. `rows_per_scale` is 32 for weights and otherwise 1.
@@ -88,13 +82,5 @@ transpose(MX in, u32 rows_per_scale, Groups groups, const int* __restrict__ slot
 #pragma unroll
   for (int i = 0; i < 16; ++i) values[i] = rescale16(values[i], own_scale(i), scale);
   u8* target = out_values + (i64(panel + warp / 2) * width + column) * PANEL + row % PANEL;
-#pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    auto at = [&](int i) -> u32& { return (&values[i].x)[word]; };
-#pragma unroll
-    for (int i = 0; i < 16; i += 4) transpose4x4(at(i), at(i + 1), at(i + 2), at(i + 3));
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      *reinterpret_cast<uint4*>(target + (word * 4 + j) * PANEL) = {at(j), at(4 + j), at(8 + j), at(12 + j)};
-  }
+  for_each_column(values, [&](int j, uint4 bytes) { *reinterpret_cast<uint4*>(target + j * PANEL) = bytes; });
 }
