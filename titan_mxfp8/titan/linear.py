@@ -71,8 +71,7 @@ class MXFP8FeedForward(FeedForward):
         x = _local_input(x, gate)
         weights = Weights(*[local(w).unsqueeze(0) for w in (gate, self.w3.weight, down)])
         rows = x.to(result_dtype(x)).reshape(-1, x.shape[-1])
-        with torch.autocast(x.device.type, enabled=False):
-            out = apply_experts(rows, None, None, weights, options_of(self)).view(x.shape)
+        out = apply_experts(rows, None, None, weights, options_of(self)).view(x.shape)
         out = _global_output(out, down)
         for hook in self.w2._forward_hooks.values():
             out = hook(self.w2, (), out) if is_plan_hook(hook) else out

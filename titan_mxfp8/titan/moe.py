@@ -44,10 +44,9 @@ class Experts(nn.Module):
         if self.tp_mesh is not None:
             x_TD, scores_TK = sum_grad(x_TD, self.tp_mesh), sum_grad(scores_TK, self.tp_mesh)
         group = None if self.ep_mesh is None else self.ep_mesh.get_group()
-        with torch.autocast(x_TD.device.type, enabled=False):
-            return start_experts(
-                x_TD, scores_TK, choices.ids_TK, self.weights(), options_of(self), group
-            )
+        return start_experts(
+            x_TD, scores_TK, choices.ids_TK, self.weights(), options_of(self), group
+        )
 
     # TorchTitan's plans shard the weights, and then hook a bf16 dispatch and combine around
     # `forward`. We keep the sharding and decline the hooks. One that slipped through would raise

@@ -1,0 +1,234 @@
+"""The real trainer with the converter, on one CPU rank and on several."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from tests.oracle import error
+from tests.parallel.harness import run_nccl_world
+from tests.worlds import losses, run_world, tiny_trainer
+from titan_mxfp8.errors import UsageError
+
+BATCH = "--training.global_batch_size=8"
+VALIDATE = ["--validation.enable", "--validation.freq=2", "--validation.steps=1"]
+COMPILE = ["--compile.enable", "--compile.backend=aot_eager", "--compile.components=model"]
+LINEARS = "--mxfp8.linears"
+
+
+def degrees(**values):
+    names = {
+        "dp": "data_parallel_replicate",
+        "tp": "tensor_parallel",
+        "pp": "pipeline_parallel",
+        "ep": "expert_parallel",
+        "etp": "expert_tensor_parallel",
+    }
+    return [f"--parallelism.{names[key]}_degree={value}" for key, value in values.items()]
+
+
+def checkpointing(mode, option="2"):
+    section = "--activation_checkpoint"
+    return [f"{section}.mode={mode}", f"{section}.selective_ac_option={option}"]
+
+
+def train(*options, bf16=False):
+    return losses(tiny_trainer(*options, bf16=bf16))
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "llama4", "qwen3", "gpt_oss", "llama3"])
+def test_the_loss_tracks_bf16(name):
+    [(bf16, *ours)] = run_world(1, bf16_and_ours, name)
+    assert bf16[3] < bf16[1]
+    for run in ours:
+        assert run != bf16
+        assert run == pytest.approx(bf16, rel=3e-3)
+
+
+def bf16_and_ours(name):
+    model = f"--model.name={name}"
+    experts = [] if name == "llama3" else [train(model)]
+    return train(model, bf16=True), train(model, LINEARS), *experts
+
+
+def test_gradients_that_the_gemm_accumulates_equal_those_that_autograd_adds():
+    run_world(1, accumulate_both_ways)
+
+
+def accumulate_both_ways():
+    weights, adds = [], []
+    for add_to_grad in (True, False):
+        trainer = tiny_trainer(BATCH, "--training.steps=1")
+        experts = trainer.model_parts[0].layers["1"].moe.experts
+        assert experts.options.add_to_grad
+        experts.options = replace(experts.options, add_to_grad=add_to_grad)
+        with torch.profiler.profile() as profile:
+            losses(trainer)
+        adds.append(sum(e.name == "titan_mxfp8::experts_backward" for e in profile.events()))
+        weights.append([w.grad for w in experts.parameters()])
+    assert adds == [2, 5]  # of 2 layers x 4 microbatches, those that return their gradients
+    for actual, expected in zip(*weights, strict=True):
+        assert error(actual, expected) < 1e-6
+
+
+# The options of each run. All see the same batches and start from the same weights as one rank.
+TWO_RANKS = {
+    "DDP": degrees(dp=2),
+    "FSDP, linears": [LINEARS],
+    "EP, validation": degrees(ep=2) + VALIDATE,
+    "EP, full checkpointing": degrees(ep=2) + checkpointing("full"),
+    "EP, checkpointing by layer": degrees(ep=2) + checkpointing("selective"),
+    "EP, checkpointing by op": degrees(ep=2) + checkpointing("selective", "op"),
+    "EP, checkpointing by op, compile": degrees(ep=2) + checkpointing("selective", "op") + COMPILE,
+    "EP, memory budget, compile": degrees(ep=2) + checkpointing("memory_budget") + COMPILE,
+    "TP, linears": [*degrees(tp=2), LINEARS],
+    "gpt_oss, EP, linears": ["--model.name=gpt_oss", *degrees(ep=2), LINEARS],
+}
+FOUR_RANKS = {
+    "EP+FSDP": degrees(ep=2),
+    "EP+HSDP": degrees(dp=2, ep=2),
+    "EP+TP": degrees(tp=2, ep=4),
+    "EP+ETP": degrees(tp=2, ep=2, etp=2),
+    "qwen3, EP+FSDP": ["--model.name=qwen3", *degrees(ep=2)],
+    "llama4, EP+TP, linears": ["--model.name=llama4", *degrees(tp=2, ep=2), LINEARS],
+    "llama3, FSDP+TP, linears, compile": [
+        "--model.name=llama3",
+        *degrees(tp=2),
+        *checkpointing("full"),
+        LINEARS,
+        *COMPILE,
+    ],
+}
+RUNS = TWO_RANKS | FOUR_RANKS
+
+
+def measure(*options):
+    """The losses, the first step's gradient norm, and the load-balancing bias of each layer."""
+    trainer = tiny_trainer(BATCH, "--training.steps=2", *options)
+    norms, log = [], trainer.metrics_processor.log
+    trainer.metrics_processor.log = lambda *args, **kw: (norms.append(args[3]), log(*args, **kw))
+    run = losses(trainer)
+    biases = [b for name, b in trainer.model_parts[0].named_buffers() if "expert_bias" in name]
+    return run, norms[0], [bias.abs().max().item() for bias in biases]
+
+
+def measure_all(runs):
+    return {name: measure(*options) for name, options in runs.items()}
+
+
+def same_model(options):
+    return tuple(option for option in options if option.startswith(("--model", "--mxfp8")))
+
+
+@pytest.fixture(scope="module")
+def measured():
+    [alone] = run_world(1, measure_all, {key: key for key in map(same_model, RUNS.values())})
+    two, four = run_world(2, measure_all, TWO_RANKS), run_world(4, measure_all, FOUR_RANKS)
+    return alone | two[-1] | four[-1]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_several_ranks_train_as_one_does(measured, name):
+    (run, norm, biases), (expected, expected_norm, expected_biases) = (
+        measured[name],
+        measured[same_model(RUNS[name])],
+    )
+    assert run == pytest.approx(expected, rel=3e-3)
+    if name == "DDP":  # TorchTitan divides by the global token count, and DDP by the ranks again
+        norm *= 2
+    assert norm == pytest.approx(expected_norm, rel=1e-2)
+    assert [bias > 0 for bias in biases] == [bias > 0 for bias in expected_biases]
+
+
+@pytest.mark.gpu
+def test_four_nccl_ranks_track_bf16():
+    for bf16, *ours in run_nccl_world(4, bf16_and_ours_on_a_gpu)[0]:
+        print("bf16", bf16, "MXFP8", *ours, sep="\n")
+        assert bf16[6] < bf16[1]
+        for run in ours:
+            assert run != bf16
+            assert run == pytest.approx(bf16, rel=5e-3)
+
+
+def bf16_and_ours_on_a_gpu():
+    job = ["--model.flavor=demo", "--training.seq_len=256", "--training.steps=6"]
+    job += ["--optimizer.lr=1e-3"]
+    everything = [LINEARS, "--mxfp8.small_linears", *checkpointing("selective", "op")]
+    return [
+        (train(*job, *layout, bf16=True), train(*job, *layout), train(*job, *layout, *everything))
+        for layout in (degrees(ep=2), degrees(tp=2, ep=2, etp=2))
+    ]
+
+
+def test_a_pipeline_with_expert_parallelism_tracks_bf16():
+    bf16, *ours = run_world(4, pipelines)[-1]
+    for run in ours:
+        assert run != bf16
+        assert run == pytest.approx(bf16, rel=3e-3)
+
+
+def pipelines():
+    options = [*degrees(pp=2, ep=2), "--training.steps=2"]
+    return train(*options, bf16=True), train(*options), train(*options, LINEARS)
+
+
+def test_what_is_not_served_stops_at_start_up():
+    run_world(4, refusals)
+
+
+def refusals():
+    dual_pipe = ["--parallelism.pipeline_parallel_schedule=DualPipeV", *degrees(pp=2, ep=2)]
+    for options, message in [
+        (dual_pipe, "DualPipeV cannot overlap"),
+        (degrees(tp=4), r"layers.1.moe.experts: .* degree 4 cuts 64 to 16. .* \(1, 2\)"),
+        (["--model.name=llama3"], "no MoE layer. For a dense model, set mxfp8.linears = true"),
+        (["--mxfp8.exclude=layers.7"], '"layers.7" matches no module'),
+        (["--model.name=qwen3", "--parallelism.expert_parallel_comm_backend=deepep"], "DeepEP"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            tiny_trainer(*options)
+
+
+@pytest.mark.parametrize(("ranks", "mode"), [(1, "disabled"), (2, "async")])
+def test_checkpoints(ranks, mode):
+    run_world(ranks, save_and_load, mode)
+
+
+def save_and_load(mode):
+    options = [LINEARS, *degrees(ep=dist.get_world_size())]
+    saving = [*options, *VALIDATE, "--checkpoint.enable", "--checkpoint.interval=2"]
+    saving += [f"--checkpoint.async_mode={mode}", "--checkpoint.no-last_save_model_only"]
+    unbroken = train(*options)
+    trainer = tiny_trainer(*saving)
+    assert losses(trainer) == unbroken
+    if future := trainer.checkpointer.save_future:
+        future.result()
+    dist.barrier()
+    saved = {key: whole(value) for key, value in trainer.model_parts[0].state_dict().items()}
+
+    file = f"rank{dist.get_rank()}.pt"
+    dcp_to_torch_save(f"{trainer.checkpointer.folder}/step-3", file)
+    on_disk = torch.load(file, weights_only=False)
+    assert {type(on_disk[key]) for key in saved} == {torch.Tensor}
+    torch.testing.assert_close({key: on_disk[key] for key in saved}, saved, rtol=0, atol=0)
+    assert train(*saving, "--checkpoint.load_step=2", "--checkpoint.load_only") == {3: unbroken[3]}
+
+    # Without the converter, and then back with it.
+    for step, bf16 in [(3, True), (4, False)]:
+        trainer = tiny_trainer(
+            *saving, "--training.steps=4", "--checkpoint.async_mode=disabled", bf16=bf16
+        )
+        assert trainer.checkpointer.load(step)
+        state = trainer.model_parts[0].state_dict()
+        torch.testing.assert_close({k: whole(v) for k, v in state.items()}, saved, rtol=0, atol=0)
+        if bf16:
+            losses(trainer)
+            saved = {
+                key: whole(value) for key, value in trainer.model_parts[0].state_dict().items()
+            }
