@@ -2,15 +2,14 @@
 
 import argparse
 import contextlib
-import fcntl
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.locks import claim
 
 if TYPE_CHECKING:
     from .report import Report
@@ -69,7 +68,8 @@ def _from_events(options: argparse.Namespace, rest: list[str], tolerance: float)
     from . import events, report
 
     result = report.build(events.read_arms(options.runs), tolerance)
-    with _claim(options.out or Path("outputs", "compare")) as out:
+    out = options.out or Path("outputs", "compare")
+    with _claim(out):
         _publish(result, out)
     return result
 
@@ -99,19 +99,8 @@ def _from_config(options: argparse.Namespace, rest: list[str], tolerance: float)
     return result
 
 
-@contextlib.contextmanager
-def _claim(out: Path) -> Iterator[Path]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = (out / ".lock").open("w")
-    except OSError as error:
-        raise UsageError(f"cannot write to {out}: {error.strerror}. Give another --out.") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another comparison is using {out}. Give another --out.") from None
-        yield out
+def _claim(out: Path) -> contextlib.AbstractContextManager[object]:
+    return claim(out / ".lock", "Give another --out.")
 
 
 def _publish(result: "Report", out: Path) -> None:

@@ -1,5 +1,6 @@
 """Which runs a comparison needs, and the folder that each one has."""
 
+import functools
 import hashlib
 import json
 import re
@@ -40,13 +41,15 @@ def make_plan(
     source: str, overrides: list[str], arms: list[str], seeds: int, nproc: int, out: Path | None
 ) -> Plan:
     config = load_config(source, overrides)
-    _check(config, nproc)
     shared = [*overrides, *_held_out(config), *_no_checkpoints()]
     converters = config.model.converters
     if not set(converters) & set(MXFP8_CONVERTERS):
         shared.append(f"--model.converters={','.join([*converters, 'mxfp8'])}")
     options = {BASELINE: [], CONTROL: [f"--optimizer.lr={config.optimizer.lr * NUDGE!r}"]}
     options |= {"mxfp8": []} | {arm: arm_options(arm) for arm in arms}
+
+    for words in options.values():
+        _check(load_config(source, [*shared, *words]), nproc)
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     setup: dict[str, Any] = {"device": device, "ranks": nproc}
@@ -138,10 +141,15 @@ def _identity(config: JobConfig, bf16: bool, checks_layers: bool) -> bytes:
     return json.dumps([settings, checks_layers], sort_keys=True, default=str).encode() + code
 
 
+@functools.cache
+def _our_code() -> bytes:
+    files = [*Path(__file__).parents[1].rglob("*.py"), *resources.folder("kernels").glob("*.cu*")]
+    return b"".join(file.read_bytes() for file in sorted(files))
+
+
 def _inputs(config: JobConfig) -> Iterator[bytes]:
     """What else a result depends on: our code, the text, the tokenizer, the initial checkpoint."""
-    for root, pattern in ((Path(__file__).parents[1], "*.py"), (resources.folder("kernels"), "*")):
-        yield from (file.read_bytes() for file in sorted(root.rglob(pattern)) if file.is_file())
+    yield _our_code()
     paths = [config.model.hf_assets_path, config.checkpoint.initial_load_path]
     datasets = []
     for part in (config.training, config.validation):
