@@ -116,7 +116,7 @@ def _capture(trainer: Trainer, names: list[str]) -> dict[str, tuple[Tensor, Tens
     return tensors
 
 
-def _gather(state: dict[str, Tensor], name: str, device: torch.device) -> dict[str, Tensor]:
+def _gather(state: dict[str, Any], name: str, device: torch.device) -> dict[str, Tensor]:
     own = {k[len(name) + 1 :]: v.to(device) for k, v in state.items() if k.startswith(f"{name}.")}
     return {key: v.full_tensor() if isinstance(v, DTensor) else v for key, v in own.items()}
 
