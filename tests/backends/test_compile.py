@@ -31,7 +31,16 @@ def common(tie):
 
 
 GEMMS = instances("grouped_gemm", ["FORWARD", "INPUT_GRAD", "WEIGHT_GRAD"], FLOATS, ["192"])
-KERNELS = {"sm_90a": [*common(BOOLS), "transpose", *GEMMS]}
+BLOCKED = [
+    *instances("blocked_scales", BOOLS),
+    *instances("blocked_transpose", BOOLS),
+    "clear_tail",
+]
+KERNELS = {
+    "sm_90a": [*common(BOOLS), "transpose", *GEMMS, *BLOCKED],
+    "sm_100a": [*common(["false"]), *BLOCKED],
+    "sm_103a": [*common(["false"]), *BLOCKED],
+}
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ SECTIONS = {  # each is a module of this package
     "kernels": "where our layer's time goes, each pass against its ceiling",
     "gemm": "the grouped GEMMs alone; the transposes that ours launches first are shown apart",
     "casts": "casts to MXFP8, in bytes read plus written",
+    "blocked": "Blackwell's scale layouts, in GPU time; a call adds the host's part",
     "exchange": "the local work around the token exchange, forward",
     "all_gather": "the local work around FSDP's all-gather, in bytes read plus written",
     "linear": "a dense layer, tokens x in x out, forward and backward with its casts",
@@ -152,4 +153,6 @@ def main(argv: list[str]) -> int:
     if args.chart:
         report.chart(results, args.chart)
     rows = [row for rows in results["sections"].values() for row in rows]
+    for arm in set(args.arm) - {row.get("arm") for row in rows}:
+        raise UsageError(f'no section that ran has an arm "{arm}". Run without --arm to see them.')
     return int(any("note" in row and row.get("arm", OURS) == OURS for row in rows))

@@ -1,0 +1,124 @@
+"""Exact MXFP8 on Blackwell: our casts and scale layouts, then PyTorch's block-scaled grouped GEMM.
+
+interface.py documents each function and the shape suffixes, and blocked.cuh the scale layout.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import cuda
+from .cuda import ceil_div, combine, matrix, quantize, quantize_into, quantize_weight, route
+from .driver import launch
+from .interface import BLOCK, MX, Routing
+from .layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
+
+__all__ = ["combine", "quantize", "quantize_into", "quantize_weight", "route"]
+rows = partial(cuda.rows, tie=False)
+weight = partial(cuda.weight, tie=False)
+swiglu = partial(cuda.swiglu, tie=False)
+swiglu_backward = partial(cuda.swiglu_backward, tie=False)
+
+PANEL = TILE_COLUMNS * BLOCK
+MAX_GROUPS = 1024  # PyTorch prepares each group in one thread of a single block
+
+
+def blocked(scales: Tensor, offs: Tensor | None, along_k: bool, *, tiles: bool = False) -> Tensor:
+    """`blocked_scales`. With `tiles` they are a weight's, and each serves 32 rows."""
+    *batch, height, columns = scales.shape
+    height *= BLOCK if tiles else 1
+    out = scales.new_empty(blocked_shape((*batch, height, columns), offs, along_k))
+    if not out.numel():
+        return out
+    matrices, flat = batch[0] if batch else 1, scales.flatten(0, -2)
+    flat = flat if flat.stride(1) == 1 else flat.contiguous()
+    groups = (None, matrices, height) if offs is None else (offs, len(offs), 0)
+    column_tiles = ceil_div(columns, TILE_COLUMNS) + (groups[1] if along_k else 0)
+    row_tiles = out.numel() // (TILE_ROWS * TILE_COLUMNS * column_tiles)
+    launch(
+        "blocked_scales",
+        (along_k,),
+        *(flat, flat.stride(0), 5 if tiles else 0, groups, matrices * height, columns),
+        *(out, row_tiles, column_tiles),
+        device=out.device,
+        blocks=row_tiles * ceil_div(column_tiles, 32),
+    )
+    return out
+
+
+def _transpose_weight(w_ENC: MX) -> MX:
+    """[E, C, N], with blocked scales."""
+    E, N, C = w_ENC.values.shape
+    scales = w_ENC.scales.new_empty(blocked_shape((E, C, N // BLOCK), None, False))
+    out, panels = MX(w_ENC.values.new_empty(E, C, N), scales), E * ceil_div(N, PANEL)
+    arguments = matrix(w_ENC), (None, E, N), None, 1, E * N, C, *out, None, panels
+    blocks = panels * ceil_div(C, 512)
+    launch("blocked_transpose", (True,), *arguments, device=scales.device, blocks=blocks)
+    return out
+
+
+def _transpose_rows(x: MX, routing: Routing, holds_tokens: bool) -> tuple[MX, Tensor]:
+    """[width, padded rows] with blocked scales, and where each padded group ends."""
+    (count, width), offs_E = x.values.shape, routing.offs_E
+    gather: tuple[Tensor | None, int] = None, 1
+    if holds_tokens and routing.slot_R is not None and routing.row_TK is not None:
+        gather, count = (routing.slot_R, routing.row_TK.shape[1]), len(routing.slot_R)
+    panels = count // PANEL + len(offs_E)
+    scales = x.scales.new_empty(blocked_shape((width, panels * TILE_COLUMNS), None, False))
+    out, padded_E = MX(x.values.new_empty(width, panels * PANEL), scales), torch.empty_like(offs_E)
+    x = cuda.readable(x)  # type: ignore[assignment]
+    arguments = matrix(x), (offs_E, len(offs_E), 0), *gather, count, width, *out, padded_E, panels
+    blocks = panels * ceil_div(width, 512)
+    launch("blocked_transpose", (False,), *arguments, device=scales.device, blocks=blocks)
+    return out, padded_E
+
+
+def _gemm(a: MX, b: MX, offs_E: Tensor) -> Tensor:
+    """Each group's a @ b.mT in bf16, from contiguous values and blocked scales."""
+    if len(offs_E) > MAX_GROUPS:
+        raise ValueError(
+            f"Blackwell's grouped GEMM takes at most {MAX_GROUPS} experts on one GPU, but there "
+            f"are {len(offs_E)}. Spread them over more GPUs with expert parallelism."
+        )
+    scales = (x.scales.view(torch.float8_e8m0fnu) for x in (a, b))
+    return torch._scaled_grouped_mm(
+        a.values, b.values.mT, *scales, offs=offs_E, out_dtype=torch.bfloat16
+    )
+
+
+def matmul(
+    a: MX, w_ENC: MX, offs_E: Tensor, dtype: torch.dtype, *, transposed: bool = False
+) -> Tensor:
+    values, R, E = a.values, len(a.values), len(offs_E)
+    if not R:
+        return values.new_empty(0, w_ENC.values.shape[2 if transposed else 1], dtype=dtype)
+    if transposed:
+        b = _transpose_weight(w_ENC)
+    else:
+        b = MX(w_ENC.values, blocked(w_ENC.scales, None, False, tiles=True))
+    if R < E:  # the GEMM does nothing at all when there are fewer rows than groups
+        values = F.pad(values.view(torch.uint8), (0, 0, 0, E - R)).view(values.dtype)
+    out = _gemm(MX(values, blocked(a.scales, offs_E, False)), b, offs_E)
+    arguments = out, (offs_E, E, 0), R, out.shape[1] // 8
+    launch("clear_tail", (), *arguments, device=out.device, blocks=min(R, 512))
+    return out[:R].to(dtype, copy=True) if R < E else out.to(dtype)
+
+
+def weight_grad(
+    a_RN: MX,
+    b_RC: MX,
+    routing: Routing,
+    out_ENC: Sequence[Tensor],
+    *,
+    gather: tuple[bool, bool] = (False, False),
+    accumulate: bool = False,
+) -> None:
+    a, padded_E = _transpose_rows(a_RN, routing, gather[0])
+    b, _ = _transpose_rows(b_RC, routing, gather[1])
+    stripes = _gemm(a, b, padded_E).unflatten(1, (-1, len(out_ENC), BLOCK))
+    for out, grad in zip(out_ENC, stripes.unbind(2), strict=True):
+        target = out.unflatten(1, (-1, BLOCK))
+        (target.add_ if accumulate else target.copy_)(grad)

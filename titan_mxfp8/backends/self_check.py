@@ -1,0 +1,92 @@
+"""One small problem on a fast backend, against the reference on the CPU.
+
+R rows, E experts, N and C the rows and columns of a weight.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .interface import BLOCK, Backend, Routing
+
+TOLERANCE = 5e-3  # relative error, the bound that every GEMM keeps
+ENDS = (161, 161, 231)
+N, C = 224, 544  # neither fills whole tiles, of values or of scales
+
+
+class SelfCheckError(RuntimeError):
+    """A fast backend cannot be trusted on this machine."""
+
+
+def _operands() -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        """Each block has a magnitude of its own, so that a misplaced scale shows."""
+        blocks = torch.randn(*shape[:-1], shape[-1] // BLOCK, BLOCK, generator=generator)
+        exponents = torch.randint_like(blocks[..., :1], -3, 4, generator=generator)
+        return (blocks * exponents.exp2()).flatten(-2).bfloat16()
+
+    offs_E = torch.tensor(ENDS, dtype=torch.int32)
+    return [draw(ENDS[-1], C), draw(ENDS[-1], N), draw(len(ENDS), N, C), offs_E]
+
+
+def _products(
+    backend: Backend, x_RC: Tensor, grad_RN: Tensor, w_ENC: Tensor, offs_E: Tensor
+) -> dict[str, Tensor]:
+    routing = Routing(offs_E)
+    x, grad, w = (
+        backend.rows(x_RC, routing),
+        backend.rows(grad_RN, routing),
+        backend.weight([w_ENC]),
+    )
+    grad_ENC = torch.full_like(w_ENC, torch.nan)
+    backend.weight_grad(grad, x, routing, [grad_ENC])
+    return {
+        "forward": backend.matmul(x, w, offs_E, torch.bfloat16),
+        "input gradient": backend.matmul(grad, w, offs_E, torch.bfloat16, transposed=True),
+        "weight gradient": grad_ENC,
+    }
+
+
+def _measure(backend: Backend, device: torch.device) -> dict[str, float]:
+    if device.type == "cuda":
+        from .driver import driver  # only CUDA builds of torch can import it
+
+        # Otherwise, allocating or waiting here would break a graph that another thread captures.
+        torch.cuda.set_device(device)
+        driver.cuThreadExchangeStreamCaptureMode(
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+    operands = _operands()
+    ours = _products(backend, *(operand.to(device) for operand in operands))
+    return {
+        gemm: float((ours[gemm].cpu().double() - right).norm() / right.double().norm())
+        for gemm, right in _products(reference, *operands).items()
+    }
+
+
+@cache
+def verify(backend: Backend, device: torch.device) -> dict[str, float]:
+    """The relative error of each GEMM. Raises `SelfCheckError` if one is too large."""
+    name = f"The {backend.__name__.rpartition('.')[2]} backend"  # type: ignore[attr-defined]
+    fix = (
+        "Please report this with the output of `titan-mxfp8 doctor`. Meanwhile, "
+        'mxfp8.backend = "reference" gives exact results, slowly.'
+    )
+    # The caller may be under autocast, a dispatch mode or a graph capture. All of these belong to
+    # a thread, so a new one is free of them.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            errors = thread.submit(_measure, backend, device).result()
+        except Exception as error:
+            raise SelfCheckError(f"{name} cannot run on {device}: {error}\n{fix}") from error
+    if wrong := [f"{gemm} {error:.1e}" for gemm, error in errors.items() if not error <= TOLERANCE]:
+        raise SelfCheckError(
+            f"{name} gives wrong results on {device}. Its relative error against the reference "
+            f"must be at most {TOLERANCE:.0e}, but it is: {', '.join(wrong)}.\n{fix}"
+        )
+    return errors
