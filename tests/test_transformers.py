@@ -37,8 +37,8 @@ MODELS = {
 }
 
 
-def build(name, implementation="mxfp8", **changes):
-    torch.manual_seed(0)
+def build(name, implementation="mxfp8", seed=0, **changes):
+    torch.manual_seed(seed)
     config = AutoConfig.for_model(name, **COMMON | MODELS[name] | changes)
     return AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
 
@@ -77,8 +77,8 @@ def test_experts_match_transformers_own_loop_in_float64(name, device):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_follows_transformers_own(name, device):
-    def losses(implementation):
-        model = build(name, implementation).to(device)
+    def losses(implementation, seed):
+        model = build(name, implementation, seed).to(device)
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
         for _ in range(6):
             optimizer.zero_grad()
@@ -88,9 +88,22 @@ def test_training_follows_transformers_own(name, device):
             optimizer.step()
             yield loss.item()
 
-    ours = list(losses("mxfp8"))
+    def mean_losses(implementation):
+        """In one run, bf16 itself ends up to 1% from fp32."""
+        return torch.tensor([list(losses(implementation, s)) for s in range(3)]).mean(0).tolist()
+
+    ours = mean_losses("mxfp8")
     assert ours[-1] < 0.8 * ours[0]
-    assert ours == pytest.approx(list(losses("eager")), rel=0.02)
+    assert ours == pytest.approx(mean_losses("eager"), rel=0.02)
+
+
+def test_a_saved_model_loads_with_it_or_switches_to_it(tmp_path):
+    model = build("mixtral", "eager")
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="mxfp8")
+    before = loss_of(model)
+    model.set_experts_implementation("mxfp8")
+    assert loss_of(loaded) == loss_of(model) != before
 
 
 def sharded_and_whole():
