@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -43,7 +44,8 @@ class _Worker:
         if status == 2 and not folder.is_settled():
             hint = "" if folder.spec.alone else "\nIf memory ran out, lower --jobs."
             raise UsageError(f"{folder.spec.arm}: {text.rpartition('titan-mxfp8: ')[2]}{hint}")
-        cause = signal.strsignal(-status) if status < 0 else text.rpartition("\n")[2][:200]
+        errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.-]+: .{,200})", text, re.MULTILINE)
+        cause = signal.strsignal(-status) if status < 0 else [f"status {status}", *errors][-1]
         crashes[folder.path] = f"crashed: {cause} (see {self.log})"
 
 
