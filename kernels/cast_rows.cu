@@ -1,5 +1,6 @@
 // The row-wise cast. Each token is read once and written to each of its rows.
-// With TIE, the blocks of a run share their largest scale. `In` may be e4m3, to tie MXFP8 input.
+// With TIE, a run's blocks then move to their largest scale. Doing that as a second step makes the
+// result the same when `In` is e4m3: tokens that were cast on another rank.
 #include "mx.cuh"
 
 template <class In, bool TIE>
@@ -14,14 +15,16 @@ cast_rows(MX in, MX out, const int* __restrict__ row_of, int top_k, int tokens, 
   u32 scale;
   if constexpr (sizeof(In) == 1) {
     values = load_vector(source, valid);
-    u32 own = valid ? in.scales[at.row * in.scale_stride + at.column / BLOCK] : 0;
-    scale = TIE ? warp_max(own) : own;
-    if (TIE) values = rescale16(values, own, scale);
+    scale = valid ? in.scales[at.row * in.scale_stride + at.column / BLOCK] : 0;
   } else {
     float x[16];
     load16(x, source, valid);
-    scale = TIE ? warp_max(scale_of(x)) : block_max(scale_of(x));
+    scale = block_max(scale_of(x));
     values = quantize16(x, scale);
+  }
+  if (TIE) {
+    u32 tied = warp_max(scale);
+    values = rescale16(values, scale, tied), scale = tied;
   }
 
   if (!valid) return;

@@ -1,54 +1,138 @@
-// The weight cast: round to bf16, then scale in 32x32 tiles. A block takes 32 rows of one run.
-// With TIE, the run's tiles then move to their largest scale. Doing that as a second step makes
-// the result the same when `In` is e4m3: tiles that were cast on another rank.
-// The output takes one stripe of 32 rows from each of `parts` weights in turn.
-#include "mx.cuh"
+// The weight cast: round to bf16, then scale in 32x32 tiles. One read of the weight gives the
+// operand of the forward GEMM, `plain`, and that of the input gradient, `transposed`.
+//
+// With TIE, tiles then move to the largest scale in their run, along either operand's rows. Doing
+// that as a second step makes the result the same when `In` is e4m3: tiles cast on another rank.
+// A block takes 512 columns, a run of `plain`. Four blocks of 128 rows make a run of `transposed`.
+#include "ptx.cuh"
+#include "transpose.cuh"
 
-constexpr int WARPS = 8, ROWS = BLOCK / WARPS;
+constexpr int WARPS = 8, ROWS = BLOCK / WARPS, TILES = RUN / BLOCK;
 
-template <class In, bool TIE>
-__global__ void __launch_bounds__(WARPS * 32, 3)
-cast_weight(MX in, i64 expert_stride, i64 expert_scale_stride, MX out, int part, int parts,
-            int stripes, int width) {
+struct Part {
+  MX matrix;
+  i64 expert_stride, expert_scale_stride;
+};
+
+// One stripe of 32 rows in exact tiles. Returns the scale of this lane's tile.
+template <class In>
+__device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, i64 stripe, int column,
+                           bool valid, u8 (&scratch)[TILES][WARPS]) {
+  const MX& in = part.matrix;
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 runs = ceil_div(width, RUN), all_stripes = blockIdx.x / runs;
-  i64 expert = all_stripes / stripes, stripe = all_stripes % stripes;
-  int column = blockIdx.x % runs * RUN + lane * 16;
-  bool valid = column < width;
-  const In* source = reinterpret_cast<const In*>(in.values) + expert * expert_stride +
+  const In* source = reinterpret_cast<const In*>(in.values) + expert * part.expert_stride +
                      (stripe * BLOCK + warp * ROWS) * in.value_stride + column;
-
-  uint4 values[ROWS];
-  u32 scale = 0;
   if constexpr (sizeof(In) == 1) {
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) values[i] = load_vector(source + i * in.value_stride, valid);
-    if (valid)
-      scale = in.scales[expert * expert_scale_stride + stripe * in.scale_stride + column / BLOCK];
+    i64 at = expert * part.expert_scale_stride + stripe * in.scale_stride + column / BLOCK;
+    return valid ? __ldg(in.scales + at) : 0;
   } else {
-    float x[ROWS * 16];
+    u32 pairs[ROWS][8];  // bf16, which halves the registers
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) load16(x + i * 16, source + i * in.value_stride, valid);
-    if (sizeof(In) == 4) {
+    for (int i = 0; i < ROWS; ++i) {
+      uint4 vectors[sizeof(In)];
 #pragma unroll
-      for (int i = 0; i < ROWS * 16; ++i) x[i] = __uint_as_float(pack_bf16(0, x[i]));
+      for (int j = 0; j < sizeof(In); ++j) vectors[j] = load_vector((const uint4*)(source + i * in.value_stride) + j, valid);
+      const u32* words = &vectors[0].x;
+#pragma unroll
+      for (int j = 0; j < 8; ++j)
+        pairs[i][j] = sizeof(In) == 2 ? words[j] : pack_bf16(element<In>(words, 2 * j), element<In>(words, 2 * j + 1));
     }
-    __shared__ u32 scales[WARPS][32];
-    scales[warp][lane] = block_max(scale_of(x));
+    u32 largest = 0;  // magnitudes order as integers, with NaN on top
+#pragma unroll
+    for (int i = 0; i < ROWS * 8; ++i) largest = __vmaxu2(largest, pairs[i / 8][i % 8] & 0x7fff7fff);
+    float x[16], amax[] = {element<bf16>(&largest, 0), element<bf16>(&largest, 1)};
+    u32 scale = block_max(scale_of(amax));
+    if (lane % 2 == 0) scratch[lane / 2][warp] = scale;
     __syncthreads();
 #pragma unroll
-    for (int other = 0; other < WARPS; ++other) scale = max(scale, scales[other][lane]);
+    for (int other = 0; other < WARPS; ++other) scale = max(scale, u32(scratch[lane / 2][other]));
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) values[i] = quantize16(x + i * 16, scale);
+    for (int i = 0; i < ROWS; ++i) {
+#pragma unroll
+      for (int j = 0; j < 16; ++j) x[j] = element<bf16>(pairs[i], j);
+      values[i] = quantize16(x, scale);
+    }
+    return scale;
+  }
+}
+
+// The outputs take a stripe from each of the `parts` in turn. `plain` may be null.
+template <class In, bool TIE, bool TRANSPOSE>
+__global__ void __cluster_dims__(TIE && TRANSPOSE ? 4 : 1) __launch_bounds__(WARPS * 32, sizeof(In) == 4 ? 2 : 3)
+cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part second, u32 parts, MX plain,
+            MX transposed, int stripes, int width) {
+  constexpr int STRIPES = TRANSPOSE ? 4 : 1, PEERS = TRANSPOSE ? 4 : 1;
+  extern __shared__ uint4 exact[][32];  // swizzled, so that neither way of reading it conflicts
+  __shared__ alignas(8) u8 scratch[STRIPES][TILES][WARPS];
+  __shared__ alignas(4) u8 scales[TILES][4];
+  auto vector = [&](int row, int index) -> uint4& { return exact[row][index ^ row / 16]; };
+
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  u32 across = ceil_div(width, RUN), down = ceil_div(stripes, STRIPES * PEERS), square = blockIdx.x / PEERS;
+  int expert = square / across / down, top = square / across % down * STRIPES * PEERS, left = square % across * RUN;
+  int first_stripe = top + blockIdx.x % PEERS * STRIPES, own_stripes = min(stripes - first_stripe, STRIPES);
+  if (own_stripes <= 0) return;
+
+  int column = left + lane * 16;
+#pragma unroll(sizeof(In) == 1 ? STRIPES : 1)
+  for (int s = 0; s < STRIPES; ++s) {
+    u32 stripe = first_stripe + s;
+    uint4 values[ROWS];
+    u32 scale = cast_stripe<In>(values, stripe & (parts - 1) ? second : first, expert, stripe >> (parts - 1),
+                                column, column < width && s < own_stripes, scratch[s]);
+    if (warp == 0 && lane % 2 == 0) scales[lane / 2][s] = scale;
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) vector(s * BLOCK + warp * ROWS + i, lane) = values[i];
+  }
+  __syncthreads();
+  if (TIE && TRANSPOSE) cluster_arrive();  // before any global store, which it would wait for
+
+  for (int s = 0; plain.values && s < own_stripes; ++s) {
+    u32 own = scales[lane / 2][s], scale = TIE ? warp_max(own) : own;
+    if (column >= width) continue;
+    i64 stripe = i64(expert) * stripes + first_stripe + s;
+    u8* target = plain.values + (stripe * BLOCK + warp * ROWS) * width + column;
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      uint4 values = vector(s * BLOCK + warp * ROWS + i, lane);
+      *reinterpret_cast<uint4*>(target + i * width) = TIE ? rescale16(values, own, scale) : values;
+    }
+    if (warp == 0 && lane % 2 == 0) plain.scales[stripe * plain.scale_stride + column / BLOCK] = scale;
   }
 
-  u32 tied = TIE ? warp_max(scale) : scale;
-  if (!valid) return;
-  i64 out_stripe = i64(all_stripes) * parts + part;
-  u8* target = out.values + (out_stripe * BLOCK + warp * ROWS) * out.value_stride + column;
+  if constexpr (TRANSPOSE) {
+    int row = lane % 8 * 16, index = warp * 4 + lane / 8, s = row / BLOCK;
+    u32 own = scales[index / 2][s], scale = own;
+    if (TIE) {
+      cluster_wait();
 #pragma unroll
-  for (int i = 0; i < ROWS; ++i)
-    *reinterpret_cast<uint4*>(target + i * out.value_stride) =
-        TIE ? rescale16(values[i], scale, tied) : values[i];
-  if (warp == 0 && lane % 2 == 0) out.scales[out_stripe * out.scale_stride + column / BLOCK] = tied;
+      for (int peer = 0; peer < PEERS; ++peer)
+        if (top + peer * STRIPES < stripes) scale = __vmaxu4(scale, load_from(shared_address(scales[index / 2]), peer));
+      scale = max(max(scale & 255, scale >> 8 & 255), max(scale >> 16 & 255, scale >> 24));
+    }
+    i64 out_row = i64(expert) * width + left + index * 16;
+    bool valid = left + index * 16 < width && s < own_stripes;
+    if (valid && index % 2 == 0 && row % BLOCK == 0)
+      transposed.scales[out_row / BLOCK * stripes + first_stripe + s] = scale;
+
+    u8* target = transposed.values + out_row * stripes * BLOCK + first_stripe * BLOCK + row;
+#pragma unroll 1
+    for (int half = 0; valid && half < 2; ++half) {  // eight columns at a time, to spare registers
+      uint2 values[16];
+#pragma unroll
+      for (int i = 0; i < 16; i += 2) {
+        auto piece = [&](int i) { return reinterpret_cast<uint2*>(&vector(row + i, index))[half]; };
+        uint4 two = {piece(i).x, piece(i).y, piece(i + 1).x, piece(i + 1).y};
+        if (TIE) two = rescale16(two, own, scale);
+        values[i] = {two.x, two.y}, values[i + 1] = {two.z, two.w};
+      }
+      for_each_column(values, [&](int, uint4 bytes) {
+        *reinterpret_cast<uint4*>(target) = bytes;
+        target += stripes * BLOCK;
+      });
+    }
+    if (TIE) cluster_arrive<true>(), cluster_wait();  // a block must outlive its peers' reads
+  }
 }

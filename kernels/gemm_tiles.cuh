@@ -3,41 +3,41 @@
 #include "groups.cuh"
 
 // out = a @ b.T for each group, with K the contraction:
-//   FORWARD      a is rows [M, K], grouped along M;  b is weights [groups, N, K]
-//   INPUT_GRAD   a is rows [M, K], grouped along M;  b is transposed weights
+//   ROWS         a is rows [M, K], grouped along M;  b is weights [groups, N, K]
+//   TOKENS       the same, but a holds tokens, and each row is gathered from its token
 //   WEIGHT_GRAD  a and b are transposed rows, grouped along K;  out is [groups, M, N]
-enum Mode { FORWARD, INPUT_GRAD, WEIGHT_GRAD };
+enum Mode { ROWS, TOKENS, WEIGHT_GRAD };
 
-constexpr int TILE_M = 128, TILE_K = PANEL;
+// An accumulator and an fp32 sum of 64 x 192 are the most that fits a warpgroup's registers.
+constexpr int TILE_M = 128, TILE_N = 192, TILE_K = PANEL;
 
 struct Problem {
   Groups groups;
   i64 m, n, k;
-  const u8 *a_scales, *b_scales;
-  i64 a_scale_stride;  // between rows of scales
+  MX a, b;
+  const int* slot_of;
+  i64 top_k;
   // WEIGHT_GRAD deals its rows to one or two outputs, 32 at a time.
   i64 parts, rows_per_group, accumulate;
 };
 
-// What the consumers need to know of a tile.
 struct alignas(16) Tile {
   int group, row, column;
   int rows;   // how many are real; 0 for the filler that completes a pair
   int steps;  // along K; 0 gives a tile of zeros, and -1 ends the kernel
-  int run;    // where the scales of a transposed operand start
+  int start;  // the group's first row
+  bool shares_b;  // with the other block of the pair
 };
 
 // Tiles are numbered group by group, and the two blocks of a cluster take neighbouring numbers.
 // Within a group they run down a band of rows, then across: the blocks at work cover a near
 // square, which keeps operands in the L2 cache, and a pair nearly always shares its tile of b.
-template <Mode MODE, int TILE_N>
+template <Mode MODE>
 struct Scheduler {
   static constexpr int BAND = 16;
   const Problem& problem;
   int index = int(blockIdx.x) - int(gridDim.x);  // counted from the current group's first tile
   int group = -1, start = 0, end = 0, tiles_down = 0, tiles = 0;
-  int panel;      // where a transposed operand starts
-  bool shares_b;  // with the other block of the pair
 
   __device__ Tile next() {
     int tiles_across = ceil_div(problem.n, TILE_N);
@@ -59,13 +59,9 @@ struct Scheduler {
       return int2{number / height, top + number % height};
     };
     int2 own = place(index);
-    shares_b = own.x == place(index ^ 1).x;
-
-    int first = MODE == WEIGHT_GRAD ? start : group * int(problem.k);
     int depth = MODE == WEIGHT_GRAD ? end - start : group < problem.groups.count ? problem.k : 0;
     int row = own.y * TILE_M + (MODE == WEIGHT_GRAD ? 0 : start);
     int rows = index < tiles ? min(TILE_M, (MODE == WEIGHT_GRAD ? int(problem.m) : end) - row) : 0;
-    panel = first_panel(group, first);
-    return {group, row, own.x * TILE_N, rows, ceil_div(depth, TILE_K), first_run(group, first)};
+    return {group, row, own.x * TILE_N, rows, ceil_div(depth, TILE_K), start, own.x == place(index ^ 1).x};
   }
 };

@@ -104,9 +104,8 @@ __device__ inline uint4 quantize16(const float* x, u32 scale) {
 // The same values under another scale. Exact unless one falls below e4m3's normal range.
 // The scale may drop by 15 at most, which is fp16's largest exponent.
 __device__ inline uint4 rescale16(uint4 values, int from, int to) {
-  u32 factor = max(from - to + 15, 0) * 0x04000400u;  // two fp16 exponents; zero below 2^-14
-  // 2^-15 to 2^-18 can still leave an e4m3 subnormal, and are subnormal in fp16 too.
-  if (from - to < -14) factor = (0x200u >> min(to - from - 15, 10)) * 0x10001u;
+  u32 factor;
+  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(factor) : "f"(__int_as_float(max(from - to + 127, 0) << 23)));
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     asm("{ .reg .b16 low, high; .reg .b32 a, b;\n"

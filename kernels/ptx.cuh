@@ -6,7 +6,20 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 __device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Arriving publishes this thread's writes to the cluster, unless it is RELAXED.
+template <bool RELAXED = false>
+__device__ inline void cluster_arrive() {
+  if (RELAXED) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+__device__ inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
+
+// Reads the same address in block `rank` of the cluster.
+__device__ inline u32 load_from(u32 address, u32 rank) {
+  asm volatile("mapa.shared::cluster.u32 %0, %0, %1; ld.shared::cluster.u32 %0, [%0];" : "+r"(address) : "r"(rank) : "memory");
+  return address;
+}
 
 template <int COUNT>
 __device__ inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -27,6 +40,24 @@ __device__ inline void barrier_wait(u32 barrier, u32 phase) {
 
 __device__ inline void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+__device__ inline void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once this thread's `copy_async` calls have landed.
+__device__ inline void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Sixteen bytes, or zeros where there is nothing to read.
+__device__ inline void copy_async(u32 to, const void* from, bool valid) {
+#if L2HINT
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+#else
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+#endif
 }
 
 // Arrives at the same barrier in block `rank` of the cluster.
@@ -56,19 +87,20 @@ __device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int3 at, 
       : "memory");
 }
 
+// A plain store leaves the L2 cache first, so that it does not push out the operands.
 __device__ inline void tma_store(const TensorMap& map, int3 at, u32 from, bool add) {
+  constexpr u64 EVICT_FIRST = 0x12f0000000000000;
   if (add)
     asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::
                  "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from) : "memory");
   else
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from) : "memory");
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(EVICT_FIRST) : "memory");
   asm volatile("cp.async.bulk.commit_group;");
 }
 
-// Waits until all but this thread's last PENDING stores have read their shared memory.
-template <int PENDING>
-__device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+// Waits until this thread's stores have read their shared memory.
+__device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Four 8x8 matrices of 16-bit values. Each lane gives the address of one row.
 __device__ inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
@@ -102,19 +134,6 @@ __device__ inline void pin(float (&d)[N]) {
   FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
 
 // d = a @ b.T, plus d if `add`, for 64 rows of a and 32 values of the contraction.
-__device__ inline void wgmma(float (&d)[64], u64 a, u64 b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
-      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
-      " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-      " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
-      " %64, %65, add, 1, 1; }"
-      : ACCUMULATORS(0), ACCUMULATORS(32)
-      : "l"(a), "l"(b), "r"(int(add)));
-}
-
 __device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool add) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %98, 0;\n"

@@ -37,8 +37,7 @@ swiglu_backward(const bf16* grad, const bf16* pre, Gating gating, float limit, M
                        pack_bf16(d[i + 4], d[i + 5]), pack_bf16(d[i + 6], d[i + 7])};
   }
 
-  // Only the transposition reads the hidden rows, and it takes any scales.
-  u32 scale = block_max(scale_of(x));
+  u32 scale = TIE ? warp_max(scale_of(x)) : block_max(scale_of(x));
   if (valid) store16(out, at.row, at.column, quantize16(x, scale), scale);
 
 #pragma unroll

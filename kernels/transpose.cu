@@ -1,13 +1,10 @@
-// Turns MXFP8 rows into an operand that is contracted along its rows; groups.cuh has the layout.
+// Turns tied MXFP8 rows into an operand of the weight gradient; groups.cuh has its layout.
 // A block takes one run of one group's rows and 128 columns. Each 32 columns get one scale for the
 // run. A thread holds 16 x 16 values, so the transposition happens in registers.
 #include "groups.cuh"
 #include "transpose.cuh"
 
 constexpr int THREADS = 256, COLUMNS = 128;
-// Blocks that run together read 512 consecutive bytes of a row. Gathered rows then repeat within
-// the L2 cache, because all runs of those columns come before any other columns.
-constexpr int NEIGHBOURS = 4;
 
 // The scale that 16 values need, given the one that they have.
 __device__ inline int scale_needed(uint4 values, int scale) {
@@ -22,15 +19,17 @@ __device__ inline int scale_needed(uint4 values, int scale) {
   return scale == NAN_SCALE ? scale : scale + exponent - 15;
 }
 
-// `slot_of` gathers the rows from tokens. `rows_per_scale` is 32 for weights and otherwise 1.
+// With GATHER, `in` holds tokens. Blocks take `across` pieces of each run, for all runs, and then
+// the next `across` pieces.
+template <bool GATHER>
 __global__ void __launch_bounds__(THREADS, 2)
-transpose(MX in, u32 rows_per_scale, Groups groups, const int* __restrict__ slot_of, u32 top_k,
-          u8* out_values, u8* out_scales, u32 runs, int width) {
+transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, u8* out_values, u8* out_scales,
+          u32 runs, u32 across, int width) {
   __shared__ int first_row, row_count, panel, needed[COLUMNS / BLOCK];
-  __shared__ alignas(16) int sources[RUN];
-  __shared__ alignas(16) u8 scales[COLUMNS / BLOCK][RUN];
-  int run = blockIdx.x / NEIGHBOURS % runs;
-  int first_column = (blockIdx.x / NEIGHBOURS / runs * NEIGHBOURS + blockIdx.x % NEIGHBOURS) * COLUMNS;
+  __shared__ alignas(16) int tokens[RUN];
+  __shared__ alignas(16) u8 scales[RUN];
+  int run = blockIdx.x / across % runs;
+  int first_column = (blockIdx.x / across / runs * across + blockIdx.x % across) * COLUMNS;
   if (first_column >= width) return;
 
   bool found = false;
@@ -45,9 +44,15 @@ transpose(MX in, u32 rows_per_scale, Groups groups, const int* __restrict__ slot
   if (threadIdx.x < COLUMNS / BLOCK) needed[threadIdx.x] = 0;
   if (!__syncthreads_or(found)) return;  // a spare run
 
-  for (int i = threadIdx.x; i < RUN; i += THREADS)
-    sources[i] = i >= row_count ? -1 : slot_of ? int(slot_of[first_row + i] / top_k) : first_row + i;
-  __syncthreads();
+  int first = first_row, count = row_count;
+  u32 two_scales[2];  // a row's 128 columns lie in one tied run, so they have one scale
+#pragma unroll
+  for (int pass = 0; pass < 2; ++pass) {
+    int i = pass * THREADS + threadIdx.x, source = first + i;
+    if (GATHER) tokens[i] = source = i < count ? __ldg(slot_of + source) / top_k : 0;
+    two_scales[pass] = i < count ? __ldg(in.scales + source * in.scale_stride + first_column / BLOCK) : 0;
+  }
+  if (GATHER) __syncthreads();
 
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int row = warp / 2 * PANEL + lane / 4 * 16, offset = warp % 2 * 64 + lane % 4 * 16;
@@ -55,19 +60,13 @@ transpose(MX in, u32 rows_per_scale, Groups groups, const int* __restrict__ slot
   uint4 values[16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    int source = sources[row + i];
-    values[i] = load_vector(in.values + source * in.value_stride + column, source >= 0 && column < width);
+    i64 source = GATHER ? tokens[row + i] : first + row + i;
+    values[i] = load_vector(in.values + column + source * width, row + i < count && column < width);
   }
-#pragma unroll
-  for (int pass = 0; pass < RUN * 4 / THREADS; ++pass) {
-    int i = (pass * THREADS + threadIdx.x) / 4, j = threadIdx.x % 4, source = sources[i];
-    bool valid = source >= 0 && first_column + j * BLOCK < width;
-    i64 scale_row = rows_per_scale == 1 ? source : source / BLOCK;
-    scales[j][i] = valid ? __ldg(in.scales + scale_row * in.scale_stride + first_column / BLOCK + j) : 0;
-  }
+  scales[threadIdx.x] = two_scales[0], scales[THREADS + threadIdx.x] = two_scales[1];
   __syncthreads();
 
-  uint4 own = *reinterpret_cast<uint4*>(&scales[block][row]);
+  uint4 own = *reinterpret_cast<uint4*>(&scales[row]);
   auto own_scale = [&](int i) { return int(__byte_perm((&own.x)[i / 4], 0, 0x4440 + i % 4)); };
   int scale = 0;
 #pragma unroll
@@ -77,7 +76,7 @@ transpose(MX in, u32 rows_per_scale, Groups groups, const int* __restrict__ slot
   scale = needed[block];
 
   // Panels past the group's last belong to the next group.
-  if (column >= width || warp / 2 * PANEL >= row_count) return;
+  if (column >= width || warp / 2 * PANEL >= count) return;
   if (row == 0 && column % BLOCK == 0) out_scales[i64(run) * (width / BLOCK) + column / BLOCK] = scale;
 #pragma unroll
   for (int i = 0; i < 16; ++i) values[i] = rescale16(values[i], own_scale(i), scale);

@@ -1,4 +1,4 @@
-// Transposes 16 x 16 bytes in one thread's registers.
+// Transposes 16 rows of 8 or 16 bytes in one thread's registers.
 #pragma once
 #include "mx.cuh"
 
@@ -10,10 +10,10 @@ __device__ inline void transpose4x4(u32& a, u32& b, u32& c, u32& d) {
 }
 
 // Calls store(j, bytes) with each column j of `rows`, which it overwrites.
-template <class Store>
-__device__ inline void for_each_column(uint4 (&rows)[16], Store store) {
+template <class Row, class Store>
+__device__ inline void for_each_column(Row (&rows)[16], Store store) {
 #pragma unroll
-  for (int word = 0; word < 4; ++word) {
+  for (int word = 0; word < sizeof(Row) / 4; ++word) {
     auto at = [&](int i) -> u32& { return (&rows[i].x)[word]; };
 #pragma unroll
     for (int i = 0; i < 16; i += 4) transpose4x4(at(i), at(i + 1), at(i + 2), at(i + 3));

@@ -21,7 +21,7 @@ def common(tie):
     return [
         *instances("cast_rows", [*FLOATS, "e4m3"], tie),
         *instances("cast_columns", FLOATS),
-        *instances("cast_weight", [*FLOATS, "e4m3"], tie),
+        *instances("cast_weight", [*FLOATS, "e4m3"], tie, BOOLS),
         *instances("route", ["int", "i64"], BOOLS),
         *instances("swiglu", BOOLS, tie),
         *instances("swiglu_backward", BOOLS, tie),
@@ -30,14 +30,14 @@ def common(tie):
     ]
 
 
-GEMMS = instances("grouped_gemm", ["FORWARD", "INPUT_GRAD", "WEIGHT_GRAD"], FLOATS, ["192"])
+GEMMS = instances("grouped_gemm", ["ROWS", "TOKENS", "WEIGHT_GRAD"], FLOATS)
 BLOCKED = [
     *instances("blocked_scales", BOOLS),
     *instances("blocked_transpose", BOOLS),
     "clear_tail",
 ]
 KERNELS = {
-    "sm_90a": [*common(BOOLS), "transpose", *GEMMS, *BLOCKED],
+    "sm_90a": [*common(BOOLS), *instances("transpose", BOOLS), *GEMMS, *BLOCKED],
     "sm_100a": [*common(["false"]), *BLOCKED],
     "sm_103a": [*common(["false"]), *BLOCKED],
 }

@@ -1,5 +1,7 @@
 """Each Hopper kernel against the reference, on the same operands, at small ragged shapes."""
 
+from itertools import chain
+
 import pytest
 import torch
 
@@ -51,12 +53,11 @@ def test_route(hopper, T, K, E):
 def test_rows(hopper, width):
     x, ids = spread(77, width), torch.randint(-1, 5, (77, 3))
     routing = reference.route(ids, 5, int((ids >= 0).sum()))
-    expected = reference.rows(x, routing)
-    assert_equal(hopper.rows(hopper.quantize(x), routing), tied(expected))
-    direct = hopper.rows(x, routing)
-    assert torch.equal(direct.scales, tied(expected).scales)
-    assert error(dequantize(direct), dequantize(expected)) < 1e-4
+    exact = reference.quantize(x)
+    assert_equal(hopper.rows(x), tied(exact))
+    assert_equal(hopper.rows(exact), tied(exact))
 
+    expected = reference.quantize(x[routing.slot_R // 3])
     wire = torch.zeros(len(expected.values), width + 64, dtype=torch.uint8)
     out = MX(wire[:, :width].view(torch.float8_e4m3fn), wire[:, width : width + width // 32])
     hopper.quantize_into(x, routing.row_TK, out)
@@ -64,24 +65,26 @@ def test_rows(hopper, width):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("shape", [(1, 32, 32), (3, 96, 1056)])
+@pytest.mark.parametrize("shape", [(1, 32, 32), (3, 96, 1056), (2, 608, 544)])
 def test_weights_do_not_depend_on_where_they_are_cast(hopper, shape, dtype):
-    parts = [torch.randn(shape, dtype=dtype) * spread(shape[0], 1, shape[2]) for _ in range(2)]
+    sizes = spread(shape[0], 1, shape[2], octaves=6) * spread(shape[0], 1, shape[1], octaves=6).mT
+    parts = [torch.randn(shape, dtype=dtype) * sizes for _ in range(2)]
     tiles = [hopper.quantize_weight(part) for part in parts]
     assert_equal(tiles[0], reference.quantize_weight(parts[0]))
-    assert_equal(hopper.weight(parts), tied(reference.weight(parts)))
-    assert_equal(hopper.weight(tiles), hopper.weight(parts))
+    for forms in ({}, {"transposed": True}, {"plain": False, "transposed": True}):
+        expected = [tied(w) for w in reference.weight(parts, **forms)]
+        for given in (parts, tiles, [tiles[0], parts[1]]):
+            assert_equal(chain(*hopper.weight(given, **forms)), chain(*expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("N", "C"), [(64, 32), (448, 1120)])
 def test_gemms(hopper, N, C, dtype):
     offs = torch.tensor([1, 1, 130, 775, 792], dtype=torch.int32)
-    a, grad = (hopper.rows(spread(800, n, octaves=3), Routing(offs)) for n in (C, N))
-    w = hopper.weight([spread(5, N, C, octaves=3)])
-    for left, transposed in ((a, False), (grad, True)):
-        pair = (b.matmul(left, w, offs, dtype, transposed=transposed) for b in (hopper, reference))
-        assert error(*pair) < 3e-3
+    a, grad = (hopper.rows(spread(800, n, octaves=3)) for n in (C, N))
+    weights = hopper.weight([spread(5, N, C, octaves=3)], transposed=True)
+    for left, w in zip((a, grad), weights, strict=True):
+        assert error(*(b.matmul(left, w, Routing(offs), dtype) for b in (hopper, reference))) < 3e-3
     for parts in (1, 2):
         outs = torch.full((2, 5, parts, N // parts, C), torch.nan, dtype=dtype)
         for backend, out in zip((hopper, reference), outs, strict=True):
@@ -89,9 +92,12 @@ def test_gemms(hopper, N, C, dtype):
         assert error(*outs) < 3e-3
 
 
-def test_weight_grad_gathers_tokens(hopper):
+def test_gemms_gather_tokens(hopper):
     routing = hopper.route(torch.randint(3, (500, 4)), 3)
-    a, b = (hopper.quantize(spread(500, n, octaves=3)) for n in (96, 672))
+    a, b = (hopper.rows(spread(500, n, octaves=3)) for n in (96, 672))
+    (w,) = hopper.weight([spread(3, 416, 672, octaves=3)])
+    pair = (x.matmul(b, w, routing, torch.bfloat16, gather=True) for x in (hopper, reference))
+    assert error(*pair) < 3e-3
     outs = torch.ones(2, 3, 96, 672)
     for backend, out in zip((hopper, reference), outs, strict=True):
         backend.weight_grad(a, b, routing, [out], gather=(True, True), accumulate=True)
@@ -112,7 +118,7 @@ def test_swiglu_and_combine(hopper, before, limit):
     )
     for a, b in zip(ours[:3], right, strict=False):
         assert error(dequantize(a), dequantize(b)) < 2e-3  # the fast sigmoid flips a few roundings
-    for operand in ours[:2]:
+    for operand in ours[:3]:
         assert torch.equal(operand.scales, tied(operand).scales)
     assert error(ours[3], right[3]) < 1e-5
     assert limit is None or error(ours[4], right[4]) < 3e-3

@@ -64,10 +64,9 @@ def errors_of(fast, device="cpu", **options):
 def test_a_faulty_gemm_shows_in_its_own_cell():
     exact = reference.matmul
 
-    def matmul(a, w, offs, dtype, transposed):
-        is_down = w.values.shape[2] == 64
-        out = exact(a, w, offs, dtype, transposed=transposed)
-        return out * 1.25 if is_down and transposed else out
+    def matmul(a, w, routing, dtype, gather):
+        out = exact(a, w, routing, dtype, gather=gather)
+        return out * 1.25 if w.values.shape[1] == 64 else out  # only down.mT has 64 rows
 
     errors = errors_of(SimpleNamespace(**vars(reference) | {"matmul": matmul}))
     assert errors.pop(("down", "input_gradient")) == pytest.approx(0.25)
@@ -75,7 +74,7 @@ def test_a_faulty_gemm_shows_in_its_own_cell():
 
 
 def test_the_cost_of_tied_scales_shows_on_outliers():
-    def rows(x, routing):
+    def rows(x):
         scales = x.scales.amax(1, keepdim=True).expand_as(x.scales)
         values = reference.dequantize(x) / 2 ** (scales[:, :1] - 127.0)
         return MX(values.to(torch.float8_e4m3fn), scales)

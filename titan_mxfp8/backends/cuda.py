@@ -5,6 +5,7 @@ interface.py documents each function and the shape suffixes. With `tie`, the blo
 """
 
 from collections.abc import Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -23,8 +24,7 @@ def ceil_div(a: int, b: int) -> int:
 def _is_aligned(x: Tensor) -> bool:
     """Whether the kernels can read its rows in 16-byte vectors."""
     *strides, last = x.stride()
-    size = x.element_size()
-    return last == 1 and not any(n % 16 for n in (x.data_ptr(), *(s * size for s in strides)))
+    return last == 1 and not gcd(x.data_ptr(), gcd(*strides) * x.itemsize) % 16
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -50,11 +50,12 @@ def _data(x: Tensor | MX) -> Tensor:
 
 def _row_grid(x_RC: Tensor, warps: int = 8) -> dict[str, Any]:
     """One warp for each run of each row."""
-    blocks = ceil_div(len(x_RC) * ceil_div(x_RC.shape[1], RUN), warps)
+    blocks = ceil_div(x_RC.shape[0] * ceil_div(x_RC.shape[1], RUN), warps)
     return {"device": x_RC.device, "blocks": blocks, "threads": 32 * warps}
 
 
-def _cast_rows(x_TD: Tensor | MX, row_TK: Tensor | None, out_RD: MX, tie: bool) -> None:
+def scatter_rows(x_TD: Tensor | MX, row_TK: Tensor | None, out_RD: MX, tie: bool = False) -> None:
+    """Casts each token, unless it is MXFP8 already, and writes it to each of its rows."""
     x_TD = readable(x_TD)
     data, top_k = _data(x_TD), 1 if row_TK is None else row_TK.shape[1]
     arguments = matrix(x_TD), matrix(out_RD), row_TK, top_k, *data.shape
@@ -71,40 +72,56 @@ def quantize(x: Tensor) -> MX:
         arguments = stored, *stored.stride()[:2], matrix(out), *stored.shape[1:]
         launch("cast_columns", (x.dtype,), *arguments, device=x.device, blocks=blocks)
     else:
-        _cast_rows(x.reshape(-1, width), None, out, tie=False)
+        scatter_rows(x.reshape(-1, width), None, out)
     return MX(out.values.view(x.shape), out.scales.view(*x.shape[:-1], width // BLOCK))
 
 
 def quantize_into(x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
-    _cast_rows(x_TD, row_TK, out_RD, tie=False)
+    scatter_rows(x_TD, row_TK, out_RD)
 
 
-def rows(x_TD: Tensor | MX, routing: Routing, *, tie: bool) -> MX:
-    data = _data(x_TD)
-    count = len(data if routing.slot_R is None else routing.slot_R)
-    out_RD = MX.empty((count, data.shape[1]), data.device)
-    _cast_rows(x_TD, routing.row_TK, out_RD, tie)
-    return out_RD
+def rows(x_RC: Tensor | MX, *, tie: bool) -> MX:
+    data = _data(x_RC)
+    out_RC = MX.empty(data.shape, data.device)
+    scatter_rows(x_RC, None, out_RC, tie)
+    return out_RC
 
 
-def weight(parts_ENC: Sequence[Tensor | MX], *, tie: bool) -> MX:
-    first = _data(parts_ENC[0])
+def _part(w_ENC: Tensor | MX) -> tuple[Any, ...]:
+    """The `Part` struct of cast_weight.cu."""
+    w_ENC = readable(w_ENC)
+    scale_stride = w_ENC.scales.stride(0) if isinstance(w_ENC, MX) else 0
+    return *matrix(w_ENC), _data(w_ENC).stride(0), scale_stride
+
+
+def weight(
+    parts_ENC: Sequence[Tensor | MX], *, plain: bool = True, transposed: bool = False, tie: bool
+) -> list[MX]:
+    if _data(parts_ENC[0]).dtype != _data(parts_ENC[-1]).dtype:  # the kernel reads one type
+        parts_ENC = [part if isinstance(part, MX) else quantize_weight(part) for part in parts_ENC]
+    first, parts = _data(parts_ENC[0]), [_part(part) for part in parts_ENC]
     E, N, C = first.shape
-    out = MX.empty((E, len(parts_ENC) * N, C), first.device, tiles=True)
-    for index, part in enumerate(map(readable, parts_ENC)):
-        strides = _data(part).stride(0), part.scales.stride(0) if isinstance(part, MX) else 0
-        launch(
-            "cast_weight",
-            (_data(part).dtype, tie),
-            *(matrix(part), *strides, matrix(out), index, len(parts_ENC), N // BLOCK, C),
-            device=first.device,
-            blocks=E * (N // BLOCK) * ceil_div(C, RUN),
-        )
-    return out
+    N *= len(parts)
+    outs = [
+        MX.empty(shape, first.device, tiles=True) if wanted else None
+        for shape, wanted in (((E, N, C), plain), ((E, C, N), transposed))
+    ]
+    height, peers = (128, 4) if transposed else (BLOCK, 1)
+    launch(
+        "cast_weight",
+        (first.dtype, tie, transposed),
+        *(parts[0], parts[-1], len(parts)),
+        *(matrix(out) if out else (0, 0, 0, 0) for out in outs),
+        *(N // BLOCK, C),
+        device=first.device,
+        blocks=E * ceil_div(N, height * peers) * peers * ceil_div(C, RUN),
+        shared=height * RUN,
+    )
+    return [out for out in outs if out]
 
 
 def quantize_weight(w_ENC: Tensor) -> MX:
-    return weight([w_ENC], tie=False)
+    return weight([w_ENC], tie=False)[0]
 
 
 def route(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Routing:

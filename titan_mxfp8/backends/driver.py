@@ -1,8 +1,10 @@
 """Loads kernels and launches them on torch's current stream, through the CUDA driver."""
 
 import ctypes
+import struct
+from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache
 from typing import Any
 
@@ -23,45 +25,40 @@ def _primary_context(index: int) -> driver.CUcontext:
 
 
 @contextmanager
-def _context(index: int) -> Iterator[None]:
-    """Another device may be current, and autograd's threads may have no context at all."""
-    checked(driver.cuCtxPushCurrent(_primary_context(index)))
+def _pushed(context: driver.CUcontext) -> Iterator[None]:
+    checked(driver.cuCtxPushCurrent(context))
     try:
         yield
     finally:
         driver.cuCtxPopCurrent()
 
 
+def _context(index: int) -> AbstractContextManager[None]:
+    """Another device may be current, and autograd's threads may have no context at all."""
+    context = _primary_context(index)
+    return nullcontext() if driver.cuCtxGetCurrent()[1] == context else _pushed(context)
+
+
 @cache
-def _function(index: int, name: str, constants: tuple[Any, ...]) -> driver.CUfunction:
+def _function(
+    index: int, name: str, constants: tuple[Any, ...], large_shared: int
+) -> driver.CUfunction:
     spelled = [str(c).lower() if isinstance(c, bool) else str(C_TYPES.get(c, c)) for c in constants]
     kernel = f"{name}<{', '.join(spelled)}>" if constants else name
     major, minor = torch.cuda.get_device_capability(index)
     module = checked(driver.cuModuleLoadData(cached_cubin(kernel, f"sm_{major}{minor}a")))
     (function,) = checked(driver.cuModuleEnumerateFunctions(1, module))
     checked(driver.cuFuncLoad(function))
+    if large_shared:  # a kernel has to ask for more than 48 KiB
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, attribute, large_shared))
     return function
 
 
-@cache
-def _allow_shared_memory(function: int, size: int) -> None:
-    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(driver.cuFuncSetAttribute(driver.CUfunction(function), attribute, size))
-
-
-def _word(field: Tensor | int | None) -> int:
+def _word(field: Tensor | float | bool | None) -> int:
+    if isinstance(field, float):
+        return struct.unpack("i", struct.pack("f", field))[0]
     return field.data_ptr() if isinstance(field, Tensor) else field or 0
-
-
-def _pack(argument: Any) -> Any:
-    """A tuple is a struct of 64-bit fields. A lone integer also serves any narrower parameter."""
-    if isinstance(argument, tuple):
-        return (ctypes.c_int64 * len(argument))(*map(_word, argument))
-    if isinstance(argument, float):
-        return ctypes.c_float(argument)
-    if isinstance(argument, driver.CUtensorMap):
-        return ctypes.c_char.from_address(argument.getPtr())
-    return ctypes.c_int64(_word(argument))
 
 
 def launch(
@@ -73,19 +70,28 @@ def launch(
     threads: int = 256,
     shared: int = 0,
 ) -> None:
-    """Run `name<constants>` from kernels/`name`.cu. Tensors pass as pointers, and None as null."""
+    """Run `name<constants>` from kernels/`name`.cu.
+
+    Tensors pass as pointers, and None as null. A tuple is a struct of 64-bit fields. A lone
+    integer also serves a narrower parameter, which the driver reads from its first bytes.
+    """
     if not blocks:
         return
-    packed = [_pack(argument) for argument in arguments]
-    pointers = (ctypes.c_void_p * len(packed))(*map(ctypes.addressof, packed))
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    with _context(device.index):
-        function = _function(device.index, name, constants)
-        if shared > 48 * 1024:
-            _allow_shared_memory(int(function), shared)
+    fields: list[Any] = []
+    starts = []
+    for argument in arguments:
+        starts.append(8 * len(fields))
+        fields += argument if type(argument) is tuple else (argument,)
+    words = array("q", [field if type(field) is int else _word(field) for field in fields])
+    base = words.buffer_info()[0]
+    pointers = array("Q", [base + start for start in starts])
+    index = device.index
+    with _context(index):
+        function = _function(index, name, constants, shared if shared > 48 * 1024 else 0)
+        stream = torch._C._cuda_getCurrentRawStream(index)
         shape = (blocks, 1, 1, threads, 1, 1)
         checked(
-            driver.cuLaunchKernel(function, *shape, shared, stream, ctypes.addressof(pointers), 0)
+            driver.cuLaunchKernel(function, *shape, shared, stream, pointers.buffer_info()[0], 0)
         )
 
 
@@ -97,10 +103,10 @@ def tensor_map(
     sizes: tuple[int, int, int],
     byte_strides: tuple[int, int],
     box_rows: int,
-) -> driver.CUtensorMap:
+) -> tuple[int, ...]:
     """A TMA map, innermost axis first, whose box is `box_rows` swizzled rows of 128 bytes."""
     with _context(device.index):
-        return checked(
+        encoded = checked(
             driver.cuTensorMapEncodeTiled(
                 getattr(
                     driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_TYPES[item_size]}"
@@ -117,3 +123,4 @@ def tensor_map(
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
+    return tuple((ctypes.c_int64 * 16).from_address(encoded.getPtr()))

@@ -6,7 +6,6 @@ and applies them once a run. interface.py documents each function and the shape 
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,26 +27,34 @@ WARP_ROWS = 16
 SHARED_MEMORY = 227 * 1024
 
 
-def _transpose(x: MX, offs_E: Tensor | None, slot_R: Tensor | None = None, top_k: int = 1) -> MX:
-    """Grouped rows, or weights if there are no offsets, in the layout of groups.cuh."""
-    device, width = x.values.device, x.values.shape[-1]
-    count = x.values.numel() // width if slot_R is None else len(slot_R)
-    groups = (None, *x.values.shape[:2]) if offs_E is None else (offs_E, len(offs_E), 0)
-    panels, runs = count // PANEL + groups[1], count // RUN + groups[1]
+def _transpose(x: MX, routing: Routing, gather: bool) -> MX:
+    """Grouped rows in the layout of groups.cuh."""
+    (count, width), E = x.values.shape, routing.offs_E.shape[0]
+    slot_R = routing.slot_R if gather else None
+    count = count if slot_R is None else slot_R.shape[0]
+    panels, runs, pieces = count // PANEL + E, count // RUN + E, ceil_div(width, 128)
+    # Whole rows at once suit the memory best. But where a token has several rows, a narrow strip
+    # of all tokens stays in the L2 cache from one to the next.
+    across = min(pieces, 4) if gather and routing.top_k > 1 else pieces
     out = MX(x.values.new_empty(panels, width, PANEL), x.scales.new_empty(runs, width // BLOCK))
-    arguments = matrix(x), BLOCK if offs_E is None else 1, groups, slot_R, top_k, *out, runs, width
-    launch("transpose", (), *arguments, device=device, blocks=runs * 4 * ceil_div(width, 512))
+    launch(
+        "transpose",
+        (slot_R is not None,),
+        *(matrix(x), (routing.offs_E, E, 0), slot_R, routing.top_k, *out, runs, across, width),
+        device=x.values.device,
+        blocks=runs * ceil_div(pieces, across) * across,
+    )
     return out
 
 
-def _operand_map(values: Tensor, box_rows: int) -> Any:
+def _operand_map(values: Tensor, box_rows: int) -> tuple[int, ...]:
     """For contiguous rows, weights or panels. Reads past an edge give zeros."""
     *batch, height, width = values.shape
     sizes, strides = (width, height, batch[0] if batch else 1), (width, width * height)
     return tensor_map(values.device, values.data_ptr(), 1, sizes, strides, box_rows)
 
 
-def _output_map(out: Tensor, height: int) -> Any:
+def _output_map(out: Tensor, height: int) -> tuple[int, ...]:
     """Element (x, y, z) is in row y + z - 16, which lets the kernel clip a store at any row."""
     size, width = out.element_size(), out.shape[-1]
     address = out.data_ptr() - WARP_ROWS * width * size
@@ -64,19 +71,19 @@ def _gemm(
     mode: str,
     a: MX,
     b: MX,
-    offs_E: Tensor,
+    routing: Routing,
     mnk: tuple[int, int, int],
     outs: Sequence[Tensor],
     accumulate: bool = False,
 ) -> None:
     """gemm_tiles.cuh describes the modes and the `Problem` struct."""
-    out = outs[0]
+    out, E = outs[0], routing.offs_E.shape[0]
     group_rows = out.stride(0) // mnk[1] if out.ndim == 3 else 0
-    out_maps = [_output_map(part, (len(offs_E) - 1) * group_rows + out.shape[-2]) for part in outs]
-    problem = (offs_E, len(offs_E), 0, *mnk, a.scales, b.scales, a.scales.stride(0))
+    out_maps = [_output_map(part, (E - 1) * group_rows + out.shape[-2]) for part in outs]
+    problem = (routing.offs_E, E, 0, *mnk, *matrix(a), *matrix(b), routing.slot_R, routing.top_k)
     launch(
         "grouped_gemm",
-        (mode, out.dtype, TILE_N),
+        (mode, out.dtype),
         *(_operand_map(a.values, TILE_M), _operand_map(b.values, TILE_N // 2)),
         *(out_maps[0], out_maps[-1], (*problem, len(outs), group_rows, accumulate)),
         device=out.device,
@@ -87,14 +94,15 @@ def _gemm(
 
 
 def matmul(
-    a: MX, w_ENC: MX, offs_E: Tensor, dtype: torch.dtype, *, transposed: bool = False
+    a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
 ) -> Tensor:
-    (m, k), n = a.values.shape, w_ENC.values.shape[2 if transposed else 1]
-    out = a.values.new_empty(m, n, dtype=dtype)
-    if m:
-        mode, b = ("INPUT_GRAD", _transpose(w_ENC, None)) if transposed else ("FORWARD", w_ENC)
-        _gemm(mode, a, b, offs_E, (m, n, k), [out])
-    return out
+    mode, (R, C), N = "ROWS", a_RC.values.shape, w_ENC.values.shape[1]
+    if gather and routing.slot_R is not None:
+        mode, R = "TOKENS", routing.slot_R.shape[0]
+    out_RN = a_RC.values.new_empty(R, N, dtype=dtype)
+    if R:
+        _gemm(mode, a_RC, w_ENC, routing, (R, N, C), [out_RN])
+    return out_RN
 
 
 def weight_grad(
@@ -106,12 +114,6 @@ def weight_grad(
     gather: tuple[bool, bool] = (False, False),
     accumulate: bool = False,
 ) -> None:
-    top_k = 1 if routing.row_TK is None else routing.row_TK.shape[1]
-    a, b = (
-        _transpose(
-            cuda.readable(x), routing.offs_E, routing.slot_R if holds_tokens else None, top_k
-        )
-        for x, holds_tokens in zip((a_RN, b_RC), gather, strict=True)
-    )
+    a, b = _transpose(a_RN, routing, gather[0]), _transpose(b_RC, routing, gather[1])
     mnk = a_RN.values.shape[1], b_RC.values.shape[1], 0
-    _gemm("WEIGHT_GRAD", a, b, routing.offs_E, mnk, out_ENC, accumulate)
+    _gemm("WEIGHT_GRAD", a, b, routing, mnk, out_ENC, accumulate)

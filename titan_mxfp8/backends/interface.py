@@ -41,6 +41,10 @@ class Routing(NamedTuple):
     slot_R: Tensor | None = None  # int32; None when the tokens are the rows already
     row_TK: Tensor | None = None  # int32: the inverse of slot_R, -1 for a dropped slot
 
+    @property
+    def top_k(self) -> int:
+        return 1 if self.row_TK is None else self.row_TK.shape[1]
+
 
 class Gating(NamedTuple):
     """What stands between the two GEMMs of an expert."""
@@ -53,8 +57,8 @@ class Gating(NamedTuple):
 
 
 class SwigluGrads(NamedTuple):
-    pre_R2H: MX  # the gradient of the pre-activation, as `rows` would give it
-    hidden_RH: MX  # the forward result again, fit for `weight_grad` only
+    pre_R2H: MX  # the gradient of the pre-activation
+    hidden_RH: MX  # the forward result again
     scores_TK: Tensor | None
     bias_E2H: Tensor | None
 
@@ -81,21 +85,24 @@ class Backend(Protocol):
         With `num_rows`, an id of -1 drops its slot, and at most `num_rows` slots may remain.
         """
 
-    def rows(self, x_TD: Tensor | MX, routing: Routing) -> MX:
-        """The routed rows as the left operand of `matmul`. Scales may be tied within a row."""
+    def rows(self, x_RC: Tensor | MX) -> MX:
+        """A contiguous operand for the GEMMs. Scales may be tied within a row."""
 
-    def weight(self, parts_ENC: Sequence[Tensor | MX]) -> MX:
-        """The right operand of `matmul`, from weights or from their `quantize_weight`.
+    def weight(
+        self, parts_ENC: Sequence[Tensor | MX], *, plain: bool = True, transposed: bool = False
+    ) -> list[MX]:
+        """Right operands of `matmul`, from weights or from their `quantize_weight`.
 
-        Two parts are joined along N, 32 rows from each in turn. Scales may be tied along C.
+        Returns [E, N, C] if `plain`, then [E, C, N] if `transposed`. Two parts are joined along
+        N, 32 rows from each in turn. Scales may be tied along the last axis.
         """
 
     def matmul(
-        self, a: MX, w_ENC: MX, offs_E: Tensor, dtype: torch.dtype, *, transposed: bool = False
+        self, a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
     ) -> Tensor:
-        """Each expert's rows times its weight: a_RC @ w.mT, or a_RN @ w if `transposed`.
+        """Each expert's rows times its w.mT. Rows past the last offset give zeros.
 
-        Rows past the last offset give zeros.
+        With `gather`, `a_RC` holds tokens, not rows.
         """
 
     def weight_grad(
@@ -110,8 +117,9 @@ class Backend(Protocol):
     ) -> None:
         """Each expert's a.mT @ b, with both cast again in blocks along its rows.
 
-        `out_ENC` is one or two parts, as in `weight`, of equal strides and with contiguous
-        matrices. An operand with `gather` set holds tokens, not rows. Only fp32 can `accumulate`.
+        Both come from `rows`, and one with `gather` set holds tokens. `out_ENC` is one or two
+        parts, as in `weight`, of equal strides and with contiguous matrices. Only fp32 can
+        `accumulate`.
         """
 
     def swiglu(self, pre_R2H: Tensor, routing: Routing, gating: Gating) -> MX:
@@ -120,7 +128,7 @@ class Backend(Protocol):
     def swiglu_backward(
         self, grad_RH: Tensor, pre_R2H: Tensor, routing: Routing, gating: Gating
     ) -> SwigluGrads:
-        """The gradients of `swiglu`. `grad_RH` is contiguous bf16."""
+        """The gradients of `swiglu`, cast in the same way. `grad_RH` is contiguous bf16."""
 
     def combine(self, rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
         """Sum each token's contiguous bf16 rows in fp32, in slot order."""

@@ -45,14 +45,10 @@ def quantize(x: Tensor) -> MX:
     return MX(values.flatten(-2), scales)
 
 
-def _scatter(x_TD: MX, row_TK: Tensor, out_RD: MX) -> None:
-    token, choice = (row_TK >= 0).nonzero(as_tuple=True)
-    for source, target in zip(x_TD, out_RD, strict=True):
-        target.view(torch.uint8)[row_TK[token, choice]] = source.view(torch.uint8)[token]
-
-
 def quantize_into(x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
-    _scatter(quantize(x_TD), row_TK, out_RD)
+    token, choice = (row_TK >= 0).nonzero(as_tuple=True)
+    for source, target in zip(quantize(x_TD), out_RD, strict=True):
+        target.view(torch.uint8)[row_TK[token, choice]] = source.view(torch.uint8)[token]
 
 
 def quantize_weight(w_ENC: Tensor) -> MX:
@@ -73,22 +69,31 @@ def route(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Rout
     return Routing(offs_E, order[:num_rows].int(), row_TK)
 
 
-def rows(x_TD: Tensor | MX, routing: Routing) -> MX:
-    x_TD = x_TD if isinstance(x_TD, MX) else quantize(x_TD)
-    if routing.row_TK is None or routing.slot_R is None:
-        return x_TD
-    out_RD = MX.empty((len(routing.slot_R), x_TD.values.shape[1]), x_TD.values.device)
-    _scatter(x_TD, routing.row_TK, out_RD)
-    return out_RD
+def rows(x_RC: Tensor | MX) -> MX:
+    if isinstance(x_RC, Tensor):
+        return quantize(x_RC)
+    return MX(*(part.clone(memory_format=torch.contiguous_format) for part in x_RC))
 
 
-def weight(parts_ENC: Sequence[Tensor | MX]) -> MX:
+def weight(
+    parts_ENC: Sequence[Tensor | MX], *, plain: bool = True, transposed: bool = False
+) -> list[MX]:
     parts = [part if isinstance(part, MX) else quantize_weight(part) for part in parts_ENC]
     # As bytes, because autocast refuses to stack FP8.
     stripes = [part.values.view(torch.uint8).unflatten(1, (-1, BLOCK)) for part in parts]
-    values = torch.stack(stripes, 2).view(torch.float8_e4m3fn)
-    scales = torch.stack([part.scales for part in parts], 2)
-    return MX(values.flatten(1, 3), scales.flatten(1, 2))
+    values = torch.stack(stripes, 2).view(torch.float8_e4m3fn).flatten(1, 3)
+    scales = torch.stack([part.scales for part in parts], 2).flatten(1, 2)
+    return [
+        *([MX(values, scales)] if plain else []),
+        *([rows(MX(values.mT, scales.mT))] if transposed else []),
+    ]
+
+
+def routed(x: MX, routing: Routing, gather: bool) -> Tensor:
+    """The rows that a GEMM reads, in fp32."""
+    if gather and routing.slot_R is not None:
+        return dequantize(x)[routing.slot_R // routing.top_k]
+    return dequantize(x)
 
 
 def _groups(offs_E: Tensor) -> list[slice]:
@@ -101,14 +106,13 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(
-    a: MX, w_ENC: MX, offs_E: Tensor, dtype: torch.dtype, *, transposed: bool = False
+    a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
 ) -> Tensor:
-    left = dequantize(a)
-    out = left.new_zeros(len(left), w_ENC.values.shape[2 if transposed else 1], dtype=dtype)
-    for group, values, scales in zip(_groups(offs_E), *w_ENC, strict=True):
-        w_NC = dequantize(MX(values, scales))
-        out[group] = _product(left[group], w_NC if transposed else w_NC.mT)
-    return out
+    left_RC = routed(a_RC, routing, gather)
+    out_RN = left_RC.new_zeros(len(left_RC), w_ENC.values.shape[1], dtype=dtype)
+    for group, values, scales in zip(_groups(routing.offs_E), *w_ENC, strict=True):
+        out_RN[group] = _product(left_RC[group], dequantize(MX(values, scales)).mT)
+    return out_RN
 
 
 def weight_grad(
@@ -120,10 +124,7 @@ def weight_grad(
     gather: tuple[bool, bool] = (False, False),
     accumulate: bool = False,
 ) -> None:
-    operands = [
-        dequantize(rows(x, routing) if holds_tokens else x)
-        for x, holds_tokens in zip((a_RN, b_RC), gather, strict=True)
-    ]
+    operands = routed(a_RN, routing, gather[0]), routed(b_RC, routing, gather[1])
     for expert, group in enumerate(_groups(routing.offs_E)):
         padding = (0, (group.start - group.stop) % BLOCK)
         a_NR, b_CR = (dequantize(quantize(F.pad(x[group].mT, padding))) for x in operands)

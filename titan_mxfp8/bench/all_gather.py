@@ -50,7 +50,7 @@ def _all_gather(settings: Settings, shape: Shape) -> Iterator[Row]:
         )
 
     def lay_out(gathered: Tensor | MX) -> MX:
-        return select(settings.device).weight([gathered])
+        return select(settings.device).weight([gathered])[0]
 
     arms = {OURS: (lay_out, cast(w_EHD)), "bf16 gather": (lay_out, w_EHD)}
     yield from _race(settings, f"{shape.name}, after", w_EHD, arms)  # type: ignore[arg-type]

@@ -48,7 +48,7 @@ def _casts(settings: Settings, shape: Shape) -> Iterator[Row]:
     yield from _race(settings, "column-wise", backend.quantize, x_RD.mT)
     w_EHD = normal(settings.device, shape.experts, shape.hidden, shape.dim)
     for name, w in (("bf16", w_EHD), ("fp32", w_EHD.float())):
-        yield from _race(settings, f"{name} weights", lambda w: backend.weight([w]), w)
+        yield from _race(settings, f"{name} weights", lambda w: backend.weight([w])[0], w)
 
 
 def run(settings: Settings) -> Iterator[Row]:

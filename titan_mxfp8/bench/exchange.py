@@ -14,7 +14,7 @@ from torchtitan.models.moe import utils as moe_utils
 from torchtitan.models.moe.moe import TokenReorderer
 
 from ..backends import select
-from ..backends.reference import dequantize
+from ..backends.reference import routed
 from ..parallel import dispatch
 from ..parallel.all_to_all import Wire
 from ..titan import cpu
@@ -40,9 +40,10 @@ def _ours(x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, E: int, P: int) -> St
         dispatch.pack_choices(wire, bytes_SW, scores_TK, ids_TK, slot_S[:sent])
         scores_VK, ids_VK = dispatch.unpack_choices(wire, bytes_SW, E, rank_V1)
         routing = backend.route(ids_VK, E, slots)
-        rows_RD = backend.rows(wire.tokens_of(bytes_SW), routing)
+        tokens_VD = backend.rows(wire.tokens_of(bytes_SW))  # the GEMM gathers from these
         if out_RD is None:
-            out_RD = (dequantize(rows_RD) * scores_VK.flatten()[routing.slot_R, None]).bfloat16()
+            rows_RD = routed(tokens_VD, routing, gather=True)
+            out_RD = (rows_RD * scores_VK.flatten()[routing.slot_R, None]).bfloat16()
         assert routing.row_TK is not None
         replies_SD = backend.combine(out_RD, routing.row_TK, torch.bfloat16)
         return partial(backend.combine, replies_SD, row_TK, x_TD.dtype)

@@ -60,7 +60,7 @@ def _race(
     }
 
     def figures(step: Step, ms: float) -> Row:
-        # Our call transposes its operands first. The FP8 peer is handed them transposed.
+        # Our weight gradient transposes its operands first. The FP8 peer is handed them so.
         kernels = launches(step, settings.device, 4) if step is ours and a.is_cuda else []
         layout = sum(time for name, time in kernels if not is_gemm(name)) / 4
         return {"ms": ms - layout, "TFLOP/s": flops / (ms - layout) / 1e9, "transposes ms": layout}
@@ -80,19 +80,16 @@ def _projection(settings: Settings, case: str, shape: Shape, N: int, C: int) -> 
         _fp8(normal(settings.device, *size)).bfloat16()
         for size in ((R, C), (R, N), (shape.experts, N, C))
     )
-    x, grad, w = (
-        backend.rows(x_RC, routing),
-        backend.rows(grad_RN, routing),
-        backend.weight([w_ENC]),
-    )
+    x, grad = backend.rows(x_RC), backend.rows(grad_RN)
+    w, w_transposed = backend.weight([w_ENC], transposed=True)
     out_ENC = torch.empty_like(w_ENC)
 
     def weight_grad() -> Tensor:
         backend.weight_grad(grad, x, routing, [out_ENC])
         return out_ENC
 
-    forward = partial(backend.matmul, x, w, offs_E, torch.bfloat16)
-    input_grad = partial(backend.matmul, grad, w, offs_E, torch.bfloat16, transposed=True)
+    forward = partial(backend.matmul, x, w, routing, torch.bfloat16)
+    input_grad = partial(backend.matmul, grad, w_transposed, routing, torch.bfloat16)
     yield from _race(settings, f"{case}, forward", forward, x_RC, w_ENC.mT, offs_E)
     yield from _race(settings, f"{case}, input gradient", input_grad, grad_RN, w_ENC, offs_E)
     yield from _race(settings, f"{case}, weight gradient", weight_grad, grad_RN.mT, x_RC, offs_E)

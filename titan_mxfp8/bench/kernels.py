@@ -34,11 +34,11 @@ def _nbytes(*operands: Any) -> int:
 
 def _describe(method: str, args: Any, kwargs: Any, result: Any) -> Call:
     if method == "matmul":
-        a, w = args[:2]
-        flops, sizes = 2 * a.values.numel() * result.shape[1], (a.values.shape[1], result.shape[1])
-        if kwargs.get("transposed"):
-            return Call("input gradient, {} to {}".format(*sizes), flops, 2 * _nbytes(w))
-        return Call("forward, {} to {}".format(*sizes), flops, 0)
+        (R, N), C = result.shape, args[0].values.shape[1]
+        is_forward = torch._C._current_autograd_node() is None
+        return Call(
+            f"{'forward' if is_forward else 'input gradient'}, {C} to {N}", 2 * R * N * C, 0
+        )
     if method == "weight_grad":
         a, b, routing = args[:3]
         R, N, C = len(routing.slot_R), a.values.shape[1], b.values.shape[1]

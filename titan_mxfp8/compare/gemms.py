@@ -33,14 +33,15 @@ def against_reference(fast: Backend, run_layer: Callable[[], object]) -> list[di
     errors: dict[str, list[float | None]] = defaultdict(list)
     exact_matmul, exact_weight_grad = reference.matmul, reference.weight_grad
 
-    def matmul(a: MX, w: MX, offs: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
-        exact = exact_matmul(a, w, offs, torch.float32, transposed=transposed)
-        operands = fast.rows(a, Routing(offs)), fast.weight([w]), offs, torch.float32
-        ours = fast.matmul(*operands, transposed=transposed)
-        errors["input_gradient" if transposed else "output"].append(relative_error([ours], [exact]))
+    def matmul(a: MX, w: MX, routing: Routing, dtype: torch.dtype, gather: bool = False) -> Tensor:
+        backward = torch._C._current_autograd_node() is not None
+        exact = exact_matmul(a, w, routing, torch.float32, gather=gather)
+        operands = fast.rows(a), fast.weight([w])[0], routing, torch.float32
+        ours = fast.matmul(*operands, gather=gather)
+        errors["input_gradient" if backward else "output"].append(relative_error([ours], [exact]))
         # The fast operands in exact arithmetic: what is left is the cost of tying their scales.
-        tied = exact_matmul(*operands, transposed=transposed)
-        errors["tied_backward" if transposed else "tied_forward"].append(
+        tied = exact_matmul(*operands, gather=gather)
+        errors["tied_backward" if backward else "tied_forward"].append(
             relative_error([tied], [exact])
         )
         return exact.to(dtype)
@@ -54,12 +55,10 @@ def against_reference(fast: Backend, run_layer: Callable[[], object]) -> list[di
         accumulate: bool = False,
     ) -> None:
         exact_weight_grad(a, b, routing, out, gather=gather, accumulate=accumulate)
-        groups = Routing(routing.offs_E)
-        a, b = (reference.rows(x, routing) if g else x for x, g in zip((a, b), gather, strict=True))
         shape = len(routing.offs_E), a.values.shape[1], b.values.shape[1]
         ours, exact = torch.empty(2, *shape, device=a.values.device)
-        exact_weight_grad(a, b, groups, [exact])
-        fast.weight_grad(fast.rows(a, groups), fast.rows(b, groups), groups, [ours])
+        exact_weight_grad(a, b, routing, [exact], gather=gather)
+        fast.weight_grad(fast.rows(a), fast.rows(b), routing, [ours], gather=gather)
         errors["weight_gradient"].append(relative_error([ours], [exact]))
 
     with mock.patch.multiple(reference, matmul=matmul, weight_grad=weight_grad):

@@ -5,8 +5,10 @@ routed.py makes them differentiable and puts the exchange between ranks around t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch import Tensor
 from ..backends import select
 from ..backends.interface import MX, Backend, Gating, Routing
 from ..backends.reference import dequantize
-from .operands import flatten, grad_to_add_to, unflatten, weight_data
+from .operands import flatten, grad_to_add_to, one_group, unflatten, weight_data
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Options:
     add_to_grad: bool = False
     # What tokens and output gradients travel in between ranks: "mxfp8" or "bf16".
     dispatch: str = "mxfp8"
+
+    def for_grad_mode(self) -> "Options":
+        """An autograd function cannot tell from the inside that no backward pass will follow."""
+        return self if torch.is_grad_enabled() else replace(self, keep_weights=False)
 
 
 class Weights(NamedTuple):
@@ -48,30 +54,11 @@ def _parts(weights: Sequence[Tensor | MX], limit: float | None) -> list[Tensor |
     return list(fused.chunk(2, 1))
 
 
-def _casts_in_place(x_scales: Tensor | None, ids_TK: Tensor | None) -> bool:
-    """With one row a token at most, a cast of the tokens before routing would be a wasted pass."""
-    return x_scales is None and (ids_TK is None or ids_TK.shape[1] == 1)
-
-
-def _dispatch(
-    backend: Backend, x_TD: Tensor | MX, routing: Routing, in_place: bool
-) -> tuple[MX, MX]:
-    """The routed rows, and the smallest form of them for the weight gradient: rows or tokens."""
-    if in_place:
-        rows_RD = backend.rows(x_TD, routing)
-        return rows_RD, rows_RD
-    tokens_TD = x_TD if isinstance(x_TD, MX) else backend.quantize(x_TD)
-    return backend.rows(tokens_TD, routing), tokens_TD
-
-
-def _project(
-    backend: Backend, a: MX, w: MX, routing: Routing, dtype: torch.dtype, transposed: bool
-) -> Tensor:
+def _project(backend: Backend, a: MX, w: MX, routing: Routing, dtype: torch.dtype) -> Tensor:
     """The GEMM that ends a pass, and the sum over each token's experts."""
     if routing.row_TK is None:
-        return backend.matmul(a, w, routing.offs_E, dtype, transposed=transposed)
-    rows_RD = backend.matmul(a, w, routing.offs_E, torch.bfloat16, transposed=transposed)
-    return backend.combine(rows_RD, routing.row_TK, dtype)
+        return backend.matmul(a, w, routing, dtype)
+    return backend.combine(backend.matmul(a, w, routing, torch.bfloat16), routing.row_TK, dtype)
 
 
 @torch.library.custom_op("titan_mxfp8::experts", mutates_args=())
@@ -90,25 +77,22 @@ def _forward(
     backend_choice: str,
     keep_weights: bool,
 ) -> list[Tensor]:
-    """Returns the output, the pre-activation, the routing, and the casts that it made and keeps."""
+    """Returns the output, the pre-activation, the tokens, the routing, and any kept weights."""
     backend = select(x.device, backend_choice)
     *gate_up, down = map(unflatten, weights, weight_scales)
-    w_gate_up, w_down = backend.weight(_parts(gate_up, limit)), backend.weight([down])
-    if ids is None:
-        routing = Routing(x.new_full((1,), len(x), dtype=torch.int32))
-    else:
-        routing = backend.route(ids, len(weights[0]), num_rows)
-    in_place = _casts_in_place(x_scales, ids)
-    rows_RD, kept = _dispatch(backend, unflatten(x, x_scales), routing, in_place)
-    pre_R2H = backend.matmul(rows_RD, w_gate_up, routing.offs_E, torch.bfloat16)
-    del rows_RD
+    w_gate_up, *kept_gate_up = backend.weight(_parts(gate_up, limit), transposed=keep_weights)
+    w_down, *kept_down = backend.weight([down], transposed=keep_weights)
+    routing = one_group(x) if ids is None else backend.route(ids, weights[0].shape[0], num_rows)
+    tokens_TD = backend.rows(unflatten(x, x_scales))
+    pre_R2H = backend.matmul(tokens_TD, w_gate_up, routing, torch.bfloat16, gather=True)
+    del w_gate_up
     hidden_RH = backend.swiglu(pre_R2H, routing, Gating(scores, score_before, limit, bias))
     return [
-        _project(backend, hidden_RH, w_down, routing, dtype, transposed=False),
+        _project(backend, hidden_RH, w_down, routing, dtype),
         pre_R2H,
+        *tokens_TD,
         *(index for index in routing if index is not None),
-        *((*w_gate_up, *w_down) if keep_weights else ()),
-        *(kept if x_scales is None else ()),
+        *chain(*kept_gate_up, *kept_down),
     ]
 
 
@@ -118,18 +102,16 @@ def _(x, x_scales, scores, ids, weights, weight_scales, bias, num_rows, dtype, *
     R = x.shape[0] if ids is None else ids.numel() if num_rows is None else num_rows
     indices = [(E,)] if ids is None else [(E,), (R,), ids.shape]
     out = [x.new_empty(x.shape, dtype=dtype), x.new_empty((R, 2 * H), dtype=torch.bfloat16)]
+    out += MX.empty(x.shape, x.device)
     out += [x.new_empty(shape, dtype=torch.int32) for shape in indices]
-    for shape in ((E, 2 * H, D), (E, D, H)) if options[-1] else ():
+    for shape in ((E, D, 2 * H), (E, H, D)) if options[-1] else ():
         out += MX.empty(shape, x.device, tiles=True)
-    if x_scales is None:
-        out += MX.empty((R, D) if _casts_in_place(x_scales, ids) else x.shape, x.device)
     return out
 
 
 def _backward_into(
     grad_TD: Tensor | MX,
     saved: Sequence[Tensor],
-    kept_rows: bool,
     gating: Gating,
     weights: Sequence[Tensor | MX],
     backend_choice: str,
@@ -138,41 +120,28 @@ def _backward_into(
     accumulate: bool,
 ) -> list[Tensor | None]:
     """Writes the weights' gradients, and returns those of the input, the scores and the bias."""
-    pre_R2H, *rest = saved
+    pre_R2H, values, scales, *rest = saved
     backend = select(pre_R2H.device, backend_choice)
     indices = 1 if gating.scores_TK is None else 3
-    routing, casts, kept = Routing(*rest[:indices]), rest[indices:-2], MX(*rest[-2:])
+    tokens_TD, routing, kept = MX(values, scales), Routing(*rest[:indices]), rest[indices:]
     *gate_up_grads, down_grad = weight_grads
+    recast = partial(backend.weight, plain=False, transposed=True)
+    weight_grad = partial(backend.weight_grad, accumulate=accumulate)
 
-    in_place = _casts_in_place(flatten(grad_TD)[1], routing.row_TK)
-    rows_RD, grad_kept = _dispatch(backend, grad_TD, routing, in_place)
-    w_down = MX(*casts[2:]) if casts else backend.weight(weights[-1:])
-    grad_RH = backend.matmul(rows_RD, w_down, routing.offs_E, torch.bfloat16, transposed=True)
-    del rows_RD, w_down
+    grad_TD = backend.rows(grad_TD)
+    w = MX(*kept[2:]) if kept else recast(weights[-1:])[0]
+    grad_RH = backend.matmul(grad_TD, w, routing, torch.bfloat16, gather=True)
     grads = backend.swiglu_backward(grad_RH, pre_R2H, routing, gating)
-    del grad_RH
+    del grad_RH, w
     if down_grad is not None:
-        backend.weight_grad(
-            grad_kept,
-            grads.hidden_RH,
-            routing,
-            [down_grad],
-            gather=(not in_place, False),
-            accumulate=accumulate,
-        )
+        weight_grad(grad_TD, grads.hidden_RH, routing, [down_grad], gather=(True, False))
     if gate_up_grads[0] is not None:
-        backend.weight_grad(
-            grads.pre_R2H,
-            kept,
-            routing,
-            _parts(gate_up_grads, gating.limit),  # type: ignore[arg-type]
-            gather=(False, not kept_rows),
-            accumulate=accumulate,
-        )
+        outs: Any = _parts(gate_up_grads, gating.limit)  # type: ignore[arg-type]
+        weight_grad(grads.pre_R2H, tokens_TD, routing, outs, gather=(False, True))
     grad_x = None
     if x_dtype is not None:
-        w_gate_up = MX(*casts[:2]) if casts else backend.weight(_parts(weights[:-1], gating.limit))
-        grad_x = _project(backend, grads.pre_R2H, w_gate_up, routing, x_dtype, transposed=True)
+        w = MX(*kept[:2]) if kept else recast(_parts(weights[:-1], gating.limit))[0]
+        grad_x = _project(backend, grads.pre_R2H, w, routing, x_dtype)
     return [grad_x, grads.scores_TK, grads.bias_E2H]
 
 
@@ -194,7 +163,6 @@ def _backward(
     down_dtype: torch.dtype | None,
     weight_scales: list[Tensor | None],
     saved: list[Tensor],
-    kept_rows: bool,
     score_before: bool,
     limit: float | None,
     backend_choice: str,
@@ -204,7 +172,6 @@ def _backward(
     grads = _backward_into(
         unflatten(grad, grad_scales),
         saved,
-        kept_rows,
         Gating(scores, score_before, limit, bias),
         list(map(unflatten, weights, weight_scales)),
         backend_choice,
@@ -272,7 +239,7 @@ def forward(
             out_TD = torch.addmm(out_TD.float(), shares_TE, weights.down_bias.float()).to(
                 dtype, copy=True
             )
-    return out_TD, [*saved, *(x_TD if isinstance(x_TD, MX) else ())]
+    return out_TD, saved
 
 
 def backward(
@@ -283,7 +250,6 @@ def backward(
     weights: Weights,
     options: Options,
     *,
-    x_was_mx: bool,
     x_dtype: torch.dtype | None,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
@@ -294,7 +260,6 @@ def backward(
     matrices = [w for w in weights[:3] if w is not None]
     data, scales = _matrices(weights)
     scores_TK, bias = _fp32(scores_TK), _fp32(weights.gate_up_bias)
-    kept_rows = not x_was_mx and _casts_in_place(None, ids_TK)
     score_before, limit = options.score_before_experts, options.swiglu_limit
     targets = [
         grad_to_add_to(w) if options.add_to_grad and w.requires_grad else None for w in matrices
@@ -303,7 +268,6 @@ def backward(
         grad_x, grad_scores, grad_bias = _backward_into(
             grad_TD,
             saved,
-            kept_rows,
             Gating(scores_TK, score_before, limit, bias),
             list(map(unflatten, data, scales)),
             options.backend,
@@ -323,7 +287,6 @@ def backward(
             weights.down.dtype if needs[2] else None,
             scales,
             list(saved),
-            kept_rows,
             score_before,
             limit,
             options.backend,

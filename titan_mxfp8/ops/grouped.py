@@ -3,6 +3,7 @@
 M rows, E groups, K the contraction, N the output width.
 """
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..backends.interface import MX, Routing
 from .cast import from_mx_tensor
 from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
 from .experts import Options
-from .operands import flatten, unflatten, weight_data
+from .operands import flatten, one_group, unflatten, weight_data
 
 
 def _check_offsets(offs_E: Tensor, rows: int) -> None:
@@ -29,14 +30,13 @@ def _check_offsets(offs_E: Tensor, rows: int) -> None:
 
 
 def _routing(offs_E: Tensor | None, rows: Tensor) -> Routing:
-    """No offsets: one group that has every row."""
-    return Routing(rows.new_full((1,), len(rows), dtype=torch.int32) if offs_E is None else offs_E)
+    return one_group(rows) if offs_E is None else Routing(offs_E)
 
 
 @torch.library.custom_op("titan_mxfp8::cast_rows", mutates_args=())
 def cast_rows(a: Tensor, backend_choice: str) -> tuple[Tensor, Tensor]:
     """The left operand's cast as an op of its own, so that several products can share it."""
-    values, scales = select(a.device, backend_choice).rows(a, _routing(None, a))
+    values, scales = select(a.device, backend_choice).rows(a)
     return values, scales
 
 
@@ -56,25 +56,32 @@ def _forward(
     backend_choice: str,
     a_is_ready: bool,
 ) -> list[Tensor]:
-    """Returns the product, and the casts that it made and keeps."""
-    backend, routing = select(a.device, backend_choice), _routing(offs, a)
+    """Returns the product, the input gradient's weight if it is kept, and any cast of `a`."""
+    backend = select(a.device, backend_choice)
     if offs is not None:
         _check_offsets(offs, len(a))
     rows = unflatten(a, a_scales)
     if not (a_is_ready and isinstance(rows, MX)):
-        rows = backend.rows(rows, routing)
-    weight = backend.weight([unflatten(w, w_scales)])
-    out = backend.matmul(rows, weight, routing.offs_E, dtype, transposed=flipped)
-    return [out, *(weight if keep_weight else ()), *(rows if a_scales is None else ())]
+        rows = backend.rows(rows)
+    forms = {"plain": keep_weight or not flipped, "transposed": keep_weight or flipped}
+    weight, *kept = backend.weight([unflatten(w, w_scales)], **forms)[:: -1 if flipped else 1]
+    out = backend.matmul(rows, weight, _routing(offs, a), dtype)
+    return [out, *chain(*kept), *(() if a_is_ready else rows)]
 
 
 @_forward.register_fake
-def _(a, a_scales, w, w_scales, offs, flipped, dtype, keep_weight, *rest):  # type: ignore[no-untyped-def]
+def _(a, a_scales, w, w_scales, offs, flipped, dtype, keep_weight, backend_choice, a_is_ready):  # type: ignore[no-untyped-def]
+    E, K, N = (w if flipped else w.mT).shape
     return [
-        a.new_empty((a.shape[0], w.shape[2 if flipped else 1]), dtype=dtype),
-        *(MX.empty(w.shape, w.device, tiles=True) if keep_weight else ()),
-        *(MX.empty(a.shape, a.device) if a_scales is None else ()),
+        a.new_empty((a.shape[0], N), dtype=dtype),
+        *(MX.empty((E, K, N), w.device, tiles=True) if keep_weight else ()),
+        *(() if a_is_ready else MX.empty(a.shape, a.device)),
     ]
+
+
+def _stored(w: Tensor, flipped: bool, is_ready: bool) -> Tensor:
+    """Shaped as the weight is. The operand that was kept for the input gradient is [E, K, N]."""
+    return w.mT if is_ready and not flipped else w
 
 
 def _empty_grad(like: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -98,13 +105,13 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """A dtype of None skips that gradient, and an empty tensor stands for it."""
     backend, routing = select(grad.device, backend_choice), _routing(offs, a)
-    rows = backend.rows(unflatten(grad, grad_scales), routing)
-    grad_a, grad_w = _empty_grad(a, None), _empty_grad(w, w_dtype)
+    rows = backend.rows(unflatten(grad, grad_scales))
+    grad_a, grad_w = _empty_grad(a, None), _empty_grad(_stored(w, flipped, w_is_ready), w_dtype)
     if a_dtype:
         weight = unflatten(w, w_scales)
         if not (w_is_ready and isinstance(weight, MX)):
-            weight = backend.weight([weight])
-        grad_a = backend.matmul(rows, weight, routing.offs_E, a_dtype, transposed=not flipped)
+            (weight,) = backend.weight([weight], plain=flipped, transposed=not flipped)
+        grad_a = backend.matmul(rows, weight, routing, a_dtype)
     if w_dtype:
         left, right = (MX(a, a_scales), rows) if flipped else (rows, MX(a, a_scales))
         backend.weight_grad(left, right, routing, [grad_w])
@@ -112,8 +119,8 @@ def _backward(
 
 
 @_backward.register_fake
-def _(grad, grad_scales, a, a_scales, w, w_scales, a_dtype, w_dtype, *rest):  # type: ignore[no-untyped-def]
-    return _empty_grad(a, a_dtype), _empty_grad(w, w_dtype)
+def _(grad, grad_scales, a, a_scales, w, w_scales, a_dtype, w_dtype, offs, flipped, choice, ready):  # type: ignore[no-untyped-def]
+    return _empty_grad(a, a_dtype), _empty_grad(_stored(w, flipped, ready), w_dtype)
 
 
 class Product(torch.autograd.Function):
@@ -134,7 +141,7 @@ class Product(torch.autograd.Function):
         a = MX(*cast) if ready else from_mx_tensor(a_MK)
         operands = *flatten(a), *flatten(weight_data(w))
         out_MN, *casts = _forward(*operands, offs_E, flipped, dtype, keep, options.backend, ready)
-        rows = a if isinstance(a, MX) else casts[-2:]
+        rows = cast if ready else casts[-2:]
         ctx.save_for_backward(offs_E, *rows, *(casts[:2] if keep else [w]))
         ctx.flipped, ctx.options, ctx.a_dtype, ctx.w_dtype = flipped, options, a_MK.dtype, w.dtype
         return out_MN
@@ -177,4 +184,5 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     # Tiles serve both directions, so cast `b` the way it lies in memory, never through a copy.
     flipped = b.stride(2) == 1
     w = b if flipped else b.mT
-    return Product.apply(a, w, offs.contiguous(), flipped, a.dtype, Options(), None, None)
+    options = Options().for_grad_mode()
+    return Product.apply(a, w, offs.contiguous(), flipped, a.dtype, options, None, None)

@@ -40,7 +40,9 @@ def apply_linear(
     check_counts(1, x.numel() // K)
     check_devices(x=x, weight=weight, bias=bias)
     rows, dtype = x.reshape(-1, K), result_dtype(x)
-    out = Product.apply(rows, weight.unsqueeze(0), None, False, dtype, options, *cast)
+    out = Product.apply(
+        rows, weight.unsqueeze(0), None, False, dtype, options.for_grad_mode(), *cast
+    )
     return (out if bias is None else out + bias.to(dtype)).view(*x.shape[:-1], N)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends.interface import MX
+from ..backends.interface import MX, Routing
 from ..parallel.gathered import GatheredWeight
 
 
@@ -21,6 +21,10 @@ def flatten(x: Tensor | MX) -> tuple[Tensor, Tensor | None]:
 
 def unflatten(data: Tensor, scales: Tensor | None) -> Tensor | MX:
     return data if scales is None else MX(data, scales)
+
+
+def one_group(rows: Tensor) -> Routing:
+    return Routing(rows.new_full((1,), rows.shape[0], dtype=torch.int32))
 
 
 def grad_to_add_to(weight: Tensor) -> Tensor | None:

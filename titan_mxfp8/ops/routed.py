@@ -44,7 +44,6 @@ class _Experts(torch.autograd.Function):
             ids_TK,
             Weights(*rest[:count]),
             ctx.options,
-            x_was_mx=False,
             x_dtype=ctx.dtype if ctx.needs_input_grad[2] else None,
             needs=ctx.needs_input_grad[4:],
         )
@@ -89,6 +88,7 @@ def start_experts(
 ) -> Pending:
     """`apply_experts`, which returns while the other ranks' replies are in flight."""
     _check(x, scores, ids, weights)
+    options = options.for_grad_mode()
     if group is not None:
         check_group(group)
         if group.size() > 1 and scores is not None and ids is not None:

@@ -132,7 +132,6 @@ class _Start(torch.autograd.Function):
             ids_VK,
             Weights(*rest[: len(needs)]),
             ctx.options,
-            x_was_mx=wire.mxfp8,
             x_dtype=torch.bfloat16 if needs_x else None,
             needs=needs,
         )
