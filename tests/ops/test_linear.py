@@ -87,6 +87,8 @@ def test_compiles_whole(device):
     *inputs, grad = operands(device)
     compiled = torch.compile(linear, backend="aot_eager", fullgraph=True)
     assert_same(with_grads(compiled, inputs, grad), with_grads(linear, inputs, grad))
+    with torch.no_grad():
+        assert_same([compiled(*inputs)], [linear(*inputs)])
 
 
 @pytest.mark.parametrize(

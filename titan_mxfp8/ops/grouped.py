@@ -124,7 +124,7 @@ def _(grad, grad_scales, a, a_scales, w, w_scales, a_dtype, w_dtype, offs, flipp
 
 
 class Product(torch.autograd.Function):
-    """Each group's a @ w.mT, or a @ w if `flipped`. `cast` is `cast_rows(a)`, or two Nones."""
+    """Each group's a @ w.mT, or a @ w if `flipped`. The cast is `cast_rows(a)`, or Nones."""
 
     @staticmethod
     def forward(
@@ -135,8 +135,10 @@ class Product(torch.autograd.Function):
         flipped: bool,
         dtype: torch.dtype,
         options: Options,
-        *cast: Any,
+        cast_values: Any,
+        cast_scales: Any,
     ) -> Tensor:
+        cast = cast_values, cast_scales
         ready, keep = cast[0] is not None, options.keep_weights
         a = MX(*cast) if ready else from_mx_tensor(a_MK)
         operands = *flatten(a), *flatten(weight_data(w))
