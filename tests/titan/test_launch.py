@@ -37,6 +37,13 @@ def test_ranks_share_the_work_of_one():
         assert shared == pytest.approx(whole, rel=2e-3)
 
 
+def test_tensor_parallel_attention_gives_the_loss_of_one_rank():
+    options = ["--model.name=qwen3", "--training.mixed_precision_param=float32"]
+    [whole] = run_world(1, train, *options)
+    for shared in run_world(2, train, *options, "--parallelism.tensor_parallel_degree=2"):
+        assert shared[1] == pytest.approx(whole[1], rel=1e-4)
+
+
 def test_a_resumed_run_continues_the_unbroken_one():
     [(unbroken, resumed)] = run_world(1, train_and_resume)
     assert resumed == {step: unbroken[step] for step in (3, 4)}

@@ -20,6 +20,7 @@ from torchtitan.models.moe import utils as moe_utils
 from torchtitan.tools import utils
 
 _histc = torch.histc
+_sdpa = attention.ScaledDotProductAttentionWrapper.forward
 _set_divide_factor = FSDPModule.set_gradient_divide_factor
 
 
@@ -34,6 +35,7 @@ def enable() -> None:
     )
     attention._compiled_create_block_mask = functools.partial(create_block_mask, device="cpu")
     attention.FlexAttentionWrapper.forward = _attention
+    attention.ScaledDotProductAttentionWrapper.forward = _sdpa_of_local_heads
     torch.histc = _histc_of_any_dtype  # type: ignore[assignment]
     FSDPModule.set_gradient_divide_factor = _divide_after_sum  # type: ignore[method-assign]
     for op in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default):
@@ -77,6 +79,14 @@ def _fill_randomly(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     shard = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
     tensor._local_tensor.copy_(shard._local_tensor)
     return tensor
+
+
+def _sdpa_of_local_heads(self: Any, *qkv: Any, **options: Any) -> Tensor:
+    """DTensor has no sharding rule for the CPU's attention kernel, which qwen3 needs under TP."""
+    if not isinstance(qkv[0], DTensor):
+        return _sdpa(self, *qkv, **options)
+    out = _sdpa(self, *(x.to_local() for x in qkv), **options)
+    return DTensor.from_local(out, qkv[0].device_mesh, qkv[0].placements)
 
 
 def _attention(

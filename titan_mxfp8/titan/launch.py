@@ -28,7 +28,7 @@ def build_trainer(config: JobConfig, trainer_class: type[Trainer] = Trainer) -> 
         check_world(config, int(world_size))
     try:
         return trainer_class(config)
-    except (ValueError, NotImplementedError, OSError, AssertionError) as error:
+    except (ValueError, NotImplementedError, OSError, ImportError, AssertionError) as error:
         if not str(error):
             raise
         # This is how TorchTitan and the converter refuse a config.
