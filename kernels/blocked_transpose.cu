@@ -1,9 +1,8 @@
-// Turns MXFP8 rows into an operand that Blackwell contracts along those rows, with its scales in the
-// layout of blocked.cuh. A block takes one panel of 128 rows of one group, and 512 columns.
-//   WEIGHTS    [groups, rows, columns] in 32x32 tiles to [groups, columns, rows]. Bytes only move.
-//   otherwise  rows to [columns, panels * 128], cast again in exact 1x32 blocks. Each group is padded
-//              with zeros to whole panels, and `padded_ends` gets its new end. An empty one takes a
-//              panel too, since the GEMM would skip it and leave its output unwritten.
+// Casts MXFP8 rows again in exact 1x32 blocks down the columns, for Blackwell's weight gradient.
+// The values become [columns, panels * 128], and the scales go straight to the layout of blocked.cuh.
+// Each group is padded with zeros to whole panels, and `padded_ends` gets its new end. An empty one
+// takes a panel too, since the GEMM would skip it and leave its output unwritten.
+// A block takes one panel of 128 rows, and 512 columns.
 #include "blocked.cuh"
 #include "transpose.cuh"
 
@@ -22,7 +21,6 @@ __device__ inline float2 unpack_e4m3(unsigned short bytes) {
 
 // `slot_of` gathers the rows from tokens. All panels of some columns come before any other columns,
 // so that gathered rows repeat within the L2 cache.
-template <bool WEIGHTS>
 __global__ void __launch_bounds__(THREADS, 2)
 blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, int rows, int width,
                   u8* out_values, ScaleTile* out_scales, int* padded_ends, u32 panels) {
@@ -32,7 +30,7 @@ blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top
   int panel = blockIdx.x % panels, first_column = blockIdx.x / panels * COLUMNS;
   Place place = locate<PANEL, 1>(groups, rows, panel);
   if (place.group < 0) return;
-  if (!WEIGHTS && first_column + threadIdx.x == 0 && place.index == place.tiles - 1)
+  if (first_column + threadIdx.x == 0 && place.index == place.tiles - 1)
     padded_ends[place.group] = (panel + 1) * PANEL;
   if (int i = threadIdx.x; i < PANEL)
     sources[i] = i >= place.left ? -1 : slot_of ? int(slot_of[place.first + i] / top_k) : place.first + i;
@@ -41,32 +39,27 @@ blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top
   // A thread holds 16 x 16 values, and the lane four away holds the other half of its blocks.
   int row = lane / 4 * 16, offset = warp * 64 + lane % 4 * 16, column = first_column + offset;
   uint4 values[16];
-  u32 scales[16];
+  float factors[16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     i64 source = sources[row + i];
     bool valid = source >= 0 && column < width;
     values[i] = load_vector(in.values + source * in.value_stride + column, valid);
-    scales[i] = valid ? __ldg(in.scales + (WEIGHTS ? source / BLOCK : source) * in.scale_stride + column / BLOCK) : 0;
+    factors[i] = scale_to_float(valid ? __ldg(in.scales + source * in.scale_stride + column / BLOCK) : 0);
   }
 
-  i64 stride = WEIGHTS ? groups.size : i64(panels) * PANEL;
-  u8* target = out_values + column * stride + row +
-               (WEIGHTS ? i64(place.group) * width * stride + place.index * PANEL : i64(panel) * PANEL);
+  i64 stride = i64(panels) * PANEL;
+  u8* target = out_values + column * stride + panel * PANEL + row;
   for_each_column(values, [&](int j, uint4 bytes) {
-    u32 scale = scales[0];
-    if (!WEIGHTS) {
-      float x[16];
+    float x[16];
 #pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-        float2 pair = unpack_e4m3((&bytes.x)[i / 4] >> i % 4 * 8);
-        x[i] = pair.x * scale_to_float(scales[i]), x[i + 1] = pair.y * scale_to_float(scales[i + 1]);
-      }
-      scale = scale_of(x);
-      scale = max(scale, __shfl_xor_sync(ALL_LANES, scale, 4));
-      bytes = quantize16(x, scale);
+    for (int i = 0; i < 16; i += 2) {
+      float2 pair = unpack_e4m3((&bytes.x)[i / 4] >> i % 4 * 8);
+      x[i] = pair.x * factors[i], x[i + 1] = pair.y * factors[i + 1];
     }
-    if (column < width && (!WEIGHTS || row < place.left)) *reinterpret_cast<uint4*>(target + j * stride) = bytes;
+    u32 scale = scale_of(x);
+    scale = max(scale, __shfl_xor_sync(ALL_LANES, scale, 4));
+    if (column < width) *reinterpret_cast<uint4*>(target + j * stride) = quantize16(x, scale);
     if (row % BLOCK == 0) staged[offset / TILE_ROWS].at(offset % TILE_ROWS + j, row / BLOCK) = scale;
   });
   __syncthreads();

@@ -11,7 +11,7 @@ from tests.backends.test_hopper import assert_equal, spread
 from tests.gemm_double import scaled_grouped_mm
 from tests.oracle import error
 from titan_mxfp8.backends import reference
-from titan_mxfp8.backends.interface import MX, Gating
+from titan_mxfp8.backends.interface import MX, Gating, Routing
 from titan_mxfp8.backends.reference import dequantize
 from titan_mxfp8.ops import blocked
 
@@ -31,15 +31,14 @@ def gemm(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("E", "N", "C"), [(1, 32, 32), (3, 160, 1120), (35, 384, 96)])
 def test_weights_reach_the_gemm_byte_for_byte(backend, gemm, E, N, C):
-    w = backend.weight([spread(E, N, C) * spread(E, N, 32)[..., :1]])
-    offs = torch.arange(1, E + 1, dtype=torch.int32)
-    for transposed in (False, True):
-        values, tiles = (t.mT if transposed else t for t in w)
-        a = backend.quantize(spread(E, values.shape[2]))
-        backend.matmul(a, w, offs, torch.bfloat16, transposed=transposed)
+    parts = [spread(E, N, C) * spread(E, N, 32)[..., :1]]
+    routing = Routing(torch.arange(1, E + 1, dtype=torch.int32))
+    forms = (b.weight(parts, transposed=True) for b in (backend, reference))
+    for w, (values, tiles) in zip(*forms, strict=True):
+        backend.matmul(backend.rows(spread(E, values.shape[2])), w, routing, torch.bfloat16)
         _, b, _, scales = gemm.call_args.args
         expected = blocked.reference(tiles.repeat_interleave(32, 1), None, False)
-        assert_equal((b.mT, scales), (values.contiguous(), expected))
+        assert_equal((b.mT, scales), (values, expected))
 
 
 @pytest.mark.gpu
@@ -49,8 +48,7 @@ def test_the_weight_gradient_gets_exact_column_blocks(backend, gemm, T, E, width
     routing = backend.route(torch.randint(E // 2 + 1, (T, 2)) * 2 % E, E)
     tokens = spread(T, width, octaves=60)
     tokens[T // 2, 5], tokens[0, -32:] = torch.inf, 0
-    tokens = backend.quantize(tokens)
-    rows = backend.rows(tokens, routing)
+    tokens, rows = backend.rows(tokens), backend.rows(tokens[routing.slot_R // 2])
     out = torch.empty(E, width, width)
     backend.weight_grad(tokens if gather else rows, rows, routing, [out], gather=(gather, False))
 
@@ -67,20 +65,17 @@ def test_the_weight_gradient_gets_exact_column_blocks(backend, gemm, T, E, width
 @pytest.mark.gpu
 @pytest.mark.parametrize("ends", [[0, 0, 0, 0], [0, 1, 1, 2], [1, 1, 1, 3]])
 def test_fewer_rows_than_groups(backend, ends):
-    offs = torch.tensor(ends, dtype=torch.int32)
-    a, w = backend.quantize(spread(3, 64, octaves=0)), backend.weight([torch.randn(4, 64, 64)])
-    for transposed in (False, True):
-        pair = [
-            b.matmul(a, w, offs, torch.float32, transposed=transposed) for b in (backend, reference)
-        ]
-        torch.testing.assert_close(*pair, rtol=2**-8, atol=1e-4)
+    routing = Routing(torch.tensor(ends, dtype=torch.int32))
+    a, (w,) = backend.rows(torch.randn(3, 64)), backend.weight([torch.randn(4, 96, 64)])
+    pair = (b.matmul(a, w, routing, torch.float32) for b in (backend, reference))
+    torch.testing.assert_close(*pair, rtol=2**-8, atol=1e-4)
 
 
 @pytest.mark.gpu
 def test_too_many_experts(backend):
-    a, w = backend.quantize(torch.ones(1, 32)), backend.weight([torch.ones(1025, 32, 32)])
+    a, (w,) = backend.rows(torch.ones(1, 32)), backend.weight([torch.ones(1025, 32, 32)])
     with pytest.raises(ValueError, match=r"at most 1024 experts .* 1025"):
-        backend.matmul(a, w, torch.ones(1025, dtype=torch.int32), torch.bfloat16)
+        backend.matmul(a, w, Routing(torch.ones(1025, dtype=torch.int32)), torch.bfloat16)
 
 
 @pytest.mark.gpu

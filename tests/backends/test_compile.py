@@ -31,11 +31,7 @@ def common(tie):
 
 
 GEMMS = instances("grouped_gemm", ["ROWS", "TOKENS", "WEIGHT_GRAD"], FLOATS)
-BLOCKED = [
-    *instances("blocked_scales", BOOLS),
-    *instances("blocked_transpose", BOOLS),
-    "clear_tail",
-]
+BLOCKED = [*instances("blocked_scales", BOOLS), "blocked_transpose", "clear_tail"]
 KERNELS = {
     "sm_90a": [*common(BOOLS), *instances("transpose", BOOLS), *GEMMS, *BLOCKED],
     "sm_100a": [*common(["false"]), *BLOCKED],

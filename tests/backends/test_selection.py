@@ -82,8 +82,8 @@ def shifted_scales(a, *arguments, **options):
     return reference.matmul(MX(a.values, a.scales.roll(1, 0)), *arguments, **options)
 
 
-def skips_the_empty_group(a, b, routing, outs):
-    reference.weight_grad(a, b, routing, [written := torch.empty_like(outs[0])])
+def skips_the_empty_group(a, b, routing, outs, **options):
+    reference.weight_grad(a, b, routing, [written := torch.empty_like(outs[0])], **options)
     outs[0][::2] = written[::2]
 
 

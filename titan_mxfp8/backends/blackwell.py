@@ -49,30 +49,22 @@ def blocked(scales: Tensor, offs: Tensor | None, along_k: bool, *, tiles: bool =
     return out
 
 
-def _transpose_weight(w_ENC: MX) -> MX:
-    """[E, C, N], with blocked scales."""
-    E, N, C = w_ENC.values.shape
-    scales = w_ENC.scales.new_empty(blocked_shape((E, C, N // BLOCK), None, False))
-    out, panels = MX(w_ENC.values.new_empty(E, C, N), scales), E * ceil_div(N, PANEL)
-    arguments = matrix(w_ENC), (None, E, N), None, 1, E * N, C, *out, None, panels
-    blocks = panels * ceil_div(C, 512)
-    launch("blocked_transpose", (True,), *arguments, device=scales.device, blocks=blocks)
-    return out
-
-
-def _transpose_rows(x: MX, routing: Routing, holds_tokens: bool) -> tuple[MX, Tensor]:
+def _transpose(x: MX, routing: Routing, gather: bool) -> tuple[MX, Tensor]:
     """[width, padded rows] with blocked scales, and where each padded group ends."""
-    (count, width), offs_E = x.values.shape, routing.offs_E
-    gather: tuple[Tensor | None, int] = None, 1
-    if holds_tokens and routing.slot_R is not None and routing.row_TK is not None:
-        gather, count = (routing.slot_R, routing.row_TK.shape[1]), len(routing.slot_R)
-    panels = count // PANEL + len(offs_E)
+    (R, width), offs_E = x.values.shape, routing.offs_E
+    slot_R = routing.slot_R if gather else None
+    R = R if slot_R is None else len(slot_R)
+    panels = R // PANEL + len(offs_E)
     scales = x.scales.new_empty(blocked_shape((width, panels * TILE_COLUMNS), None, False))
     out, padded_E = MX(x.values.new_empty(width, panels * PANEL), scales), torch.empty_like(offs_E)
-    x = cuda.readable(x)  # type: ignore[assignment]
-    arguments = matrix(x), (offs_E, len(offs_E), 0), *gather, count, width, *out, padded_E, panels
-    blocks = panels * ceil_div(width, 512)
-    launch("blocked_transpose", (False,), *arguments, device=scales.device, blocks=blocks)
+    launch(
+        "blocked_transpose",
+        (),
+        *(matrix(x), (offs_E, len(offs_E), 0), slot_R, routing.top_k, R, width),
+        *(*out, padded_E, panels),
+        device=scales.device,
+        blocks=panels * ceil_div(width, 512),
+    )
     return out, padded_E
 
 
@@ -83,28 +75,32 @@ def _gemm(a: MX, b: MX, offs_E: Tensor) -> Tensor:
             f"Blackwell's grouped GEMM takes at most {MAX_GROUPS} experts on one GPU, but there "
             f"are {len(offs_E)}. Spread them over more GPUs with expert parallelism."
         )
-    scales = (x.scales.view(torch.float8_e8m0fnu) for x in (a, b))
+    a_scales, b_scales = (x.scales.view(torch.float8_e8m0fnu) for x in (a, b))
     return torch._scaled_grouped_mm(
-        a.values, b.values.mT, *scales, offs=offs_E, out_dtype=torch.bfloat16
+        a.values, b.values.mT, a_scales, b_scales, offs=offs_E, out_dtype=torch.bfloat16
     )
 
 
 def matmul(
-    a: MX, w_ENC: MX, offs_E: Tensor, dtype: torch.dtype, *, transposed: bool = False
+    a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
 ) -> Tensor:
-    values, R, E = a.values, len(a.values), len(offs_E)
+    if gather and routing.slot_R is not None:
+        tokens_TC, a_RC = (
+            a_RC,
+            MX.empty((len(routing.slot_R), a_RC.values.shape[1]), a_RC.values.device),
+        )
+        cuda.scatter_rows(tokens_TC, routing.row_TK, a_RC)
+    values, offs_E = a_RC.values, routing.offs_E
+    R, (E, N, _) = len(values), w_ENC.values.shape
     if not R:
-        return values.new_empty(0, w_ENC.values.shape[2 if transposed else 1], dtype=dtype)
-    if transposed:
-        b = _transpose_weight(w_ENC)
-    else:
-        b = MX(w_ENC.values, blocked(w_ENC.scales, None, False, tiles=True))
+        return values.new_empty(0, N, dtype=dtype)
     if R < E:  # the GEMM does nothing at all when there are fewer rows than groups
         values = F.pad(values.view(torch.uint8), (0, 0, 0, E - R)).view(values.dtype)
-    out = _gemm(MX(values, blocked(a.scales, offs_E, False)), b, offs_E)
-    arguments = out, (offs_E, E, 0), R, out.shape[1] // 8
-    launch("clear_tail", (), *arguments, device=out.device, blocks=min(R, 512))
-    return out[:R].to(dtype, copy=True) if R < E else out.to(dtype)
+    a = MX(values, blocked(a_RC.scales, offs_E, along_k=False))
+    b = MX(w_ENC.values, blocked(w_ENC.scales, None, along_k=False, tiles=True))
+    out_RN = _gemm(a, b, offs_E)
+    launch("clear_tail", (), out_RN, (offs_E, E, 0), R, N // 8, device=values.device, blocks=512)
+    return out_RN[:R].to(dtype, copy=True) if R < E else out_RN.to(dtype)
 
 
 def weight_grad(
@@ -116,8 +112,8 @@ def weight_grad(
     gather: tuple[bool, bool] = (False, False),
     accumulate: bool = False,
 ) -> None:
-    a, padded_E = _transpose_rows(a_RN, routing, gather[0])
-    b, _ = _transpose_rows(b_RC, routing, gather[1])
+    a, padded_E = _transpose(a_RN, routing, gather[0])
+    b, _ = _transpose(b_RC, routing, gather[1])
     stripes = _gemm(a, b, padded_E).unflatten(1, (-1, len(out_ENC), BLOCK))
     for out, grad in zip(out_ENC, stripes.unbind(2), strict=True):
         target = out.unflatten(1, (-1, BLOCK))

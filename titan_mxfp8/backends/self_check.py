@@ -1,6 +1,6 @@
 """One small problem on a fast backend, against the reference on the CPU.
 
-R rows, E experts, N and C the rows and columns of a weight.
+T tokens, R routed rows, E experts, N and C the rows and columns of a weight.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .interface import BLOCK, Backend, Routing
+from .interface import BLOCK, Backend
 
 TOLERANCE = 5e-3  # relative error, the bound that every GEMM keeps
-ENDS = (161, 161, 231)
+SIZES = (161, 0, 70)
 N, C = 224, 544  # neither fills whole tiles, of values or of scales
 
 
@@ -30,24 +30,23 @@ def _operands() -> list[Tensor]:
         exponents = torch.randint_like(blocks[..., :1], -3, 4, generator=generator)
         return (blocks * exponents.exp2()).flatten(-2).bfloat16()
 
-    offs_E = torch.tensor(ENDS, dtype=torch.int32)
-    return [draw(ENDS[-1], C), draw(ENDS[-1], N), draw(len(ENDS), N, C), offs_E]
+    R = sum(SIZES)
+    ids_T1 = torch.repeat_interleave(torch.tensor(SIZES))[
+        torch.randperm(R, generator=generator), None
+    ]
+    return [draw(R, C), draw(R, N), draw(len(SIZES), N, C), ids_T1]
 
 
 def _products(
-    backend: Backend, x_RC: Tensor, grad_RN: Tensor, w_ENC: Tensor, offs_E: Tensor
+    backend: Backend, x_TC: Tensor, grad_RN: Tensor, w_ENC: Tensor, ids_T1: Tensor
 ) -> dict[str, Tensor]:
-    routing = Routing(offs_E)
-    x, grad, w = (
-        backend.rows(x_RC, routing),
-        backend.rows(grad_RN, routing),
-        backend.weight([w_ENC]),
-    )
+    routing, x, grad = backend.route(ids_T1, len(SIZES)), backend.rows(x_TC), backend.rows(grad_RN)
+    w, w_transposed = backend.weight([w_ENC], transposed=True)
     grad_ENC = torch.full_like(w_ENC, torch.nan)
-    backend.weight_grad(grad, x, routing, [grad_ENC])
+    backend.weight_grad(grad, x, routing, [grad_ENC], gather=(False, True))
     return {
-        "forward": backend.matmul(x, w, offs_E, torch.bfloat16),
-        "input gradient": backend.matmul(grad, w, offs_E, torch.bfloat16, transposed=True),
+        "forward": backend.matmul(x, w, routing, torch.bfloat16, gather=True),
+        "input gradient": backend.matmul(grad, w_transposed, routing, torch.bfloat16),
         "weight gradient": grad_ENC,
     }
 
@@ -56,8 +55,8 @@ def _measure(backend: Backend, device: torch.device) -> dict[str, float]:
     if device.type == "cuda":
         from .driver import driver  # only CUDA builds of torch can import it
 
-        # Otherwise, allocating or waiting here would break a graph that another thread captures.
         torch.cuda.set_device(device)
+        # Otherwise, allocating or waiting here would break a graph that another thread captures.
         driver.cuThreadExchangeStreamCaptureMode(
             driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         )
