@@ -1,6 +1,7 @@
 """Start the ranks of a job with torchrun's launcher, and report the one that failed first."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import signal
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Names the file in which the first rank to fail leaves its error.
 _ERROR_FILE = "TITAN_MXFP8_ERROR_FILE"
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
 
 def spawn(nproc: int, argv: list[str], module: str = "titan_mxfp8") -> int:
@@ -79,10 +81,9 @@ def this_rank() -> Iterator[None]:
         yield
         return
 
-    import torch.multiprocessing
-
     # Ranks have sessions of their own, and would outlive a parent that is killed.
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         yield
