@@ -67,7 +67,8 @@ def _recording(device: torch.device) -> Iterator[list[Call]]:
 
         return recorded
 
-    with patch.multiple(backend, **{name: wrap(name, getattr(backend, name)) for name in METHODS}):
+    wrapped: dict[str, Any] = {name: wrap(name, getattr(backend, name)) for name in METHODS}
+    with patch.multiple(backend, **wrapped):
         yield calls
 
 
