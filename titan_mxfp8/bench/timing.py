@@ -45,7 +45,8 @@ def launches(
 ) -> list[tuple[str, float]]:
     """The name and milliseconds of each kernel of `repeats` calls, in order. On a CPU, each op."""
     on_gpu = device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    with profile(activities=[activity], acc_events=True) as trace:
         _timed(step, device, 0, repeats)
     kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
     events = [event for event in trace.events() if event.device_type == kind]
