@@ -36,8 +36,10 @@ def milliseconds(step: Callable[[], object], device: torch.device, seconds: floa
     Half of `seconds` is a warm-up that runs straight into the timed half: a GPU at its power
     limit slows down under load, so a short burst reads too fast.
     """
-    repeats = repeats_in(seconds / 2, step, device)
-    return _timed(step, device, repeats, repeats)
+    # A model wakes autograd's thread once a backward pass. Here it would be once a layer.
+    with torch.autograd.set_multithreading_enabled(False):
+        repeats = repeats_in(seconds / 2, step, device)
+        return _timed(step, device, repeats, repeats)
 
 
 def launches(
