@@ -33,7 +33,12 @@ def with_and_without_validation(model):
 
 def test_ranks_share_the_work_of_one():
     [whole] = run_world(1, train, "--training.local_batch_size=4")
-    for shared in run_world(2, train, "--parallelism.expert_parallel_degree=2"):
+    options = [
+        "--parallelism.expert_parallel_degree=2",
+        "--activation_checkpoint.mode=selective",
+        "--activation_checkpoint.selective_ac_option=op",
+    ]
+    for shared in run_world(2, train, *options):
         assert shared == pytest.approx(whole, rel=2e-3)
 
 

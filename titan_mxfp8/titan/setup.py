@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 from torchtitan.models.moe.moe import TokenChoiceTopKRouter
 from torchtitan.protocols import model_converter
 from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
@@ -37,6 +38,9 @@ def register() -> None:
     for name in stock_mx.NAMES:
         model_converter._registry_model_converter_cls[name] = stock_mx.StockMXConverter
     TokenChoiceTopKRouter.init_weights = _init_router
+    # From torch 2.13, FSDP's profiler ranges upset op-level checkpointing under expert parallelism.
+    SAC_IGNORED_OPS.add(torch.ops.profiler._record_function_enter_new.default)
+    SAC_IGNORED_OPS.add(torch.ops.profiler._record_function_exit._RecordFunction)
     logger.addFilter(_is_relevant)
     if not torch.accelerator.is_available():
         cpu.enable()
