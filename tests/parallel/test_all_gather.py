@@ -20,6 +20,7 @@ from tests.parallel.harness import Traffic, run_cases
 from titan_mxfp8.ops.experts import Options, Weights
 from titan_mxfp8.ops.linear import apply_linear
 from titan_mxfp8.ops.routed import apply_experts
+from titan_mxfp8.parallel import all_gather
 from titan_mxfp8.parallel.all_gather import gather_in_mxfp8
 from titan_mxfp8.parallel.gathered import GatheredWeight
 
@@ -135,10 +136,11 @@ def about_one_byte_travels_and_is_freed(device):
         tiles = [t for w in weights for t in (w.tile_values, w.tile_scales)]
         return sum(t.untyped_storage().nbytes() for t in tiles) / sum(w.numel() for w in weights)
 
-    with Traffic() as traffic:
+    with Traffic() as traffic, mock.patch.object(all_gather, "dist", wraps=dist) as hooks:
         out = layer(layer.x.bfloat16())
+    scales = sum(call.args[0].nbytes for call in hooks.all_gather_into_tensor.call_args_list)
     count = sum(p.numel() for p in layer.parameters() if p.ndim > 1)
-    assert (sum(traffic.all_gather) - 2 * layer.bias.numel()) / count == 1 + 1 / 1024
+    assert (sum(traffic.all_gather) + scales - 2 * layer.bias.numel()) / count == 1 + 1 / 1024
     assert held() == 0
     layer.unshard()
     assert held() == 1 + 1 / 1024

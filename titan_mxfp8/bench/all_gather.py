@@ -35,7 +35,7 @@ def _race(
             "% of copy": 100 * rate / copy_rate(settings.device, settings.seconds),
         }
 
-    steps = {name: partial(partial, *arm) for name, arm in arms.items()}
+    steps = {name: partial(partial, work, x) for name, (work, x) in arms.items()}
     return race(settings, case, steps, error, tolerance=0.03, figures=figures)  # e4m3 gives 0.027
 
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..backends import select
 from ..backends.interface import BLOCK, MX
@@ -95,9 +96,14 @@ def cast_shard(shard: Tensor, backend: str) -> MX:
 
 
 class Shard(Tensor):
-    """A rank's part of a weight, with the hooks that FSDP calls around its all-gather."""
+    """A rank's part of a weight, with the hooks that FSDP calls around its all-gather.
+
+    They hide from dispatch modes: op-level checkpointing expects a recomputation to repeat the
+    forward pass op for op, and FSDP may gather in only one of the two.
+    """
 
     @torch.no_grad()
+    @_disable_current_modes()
     def fsdp_pre_all_gather(
         self, mesh: DeviceMesh, shape: torch.Size, stride: Any, module: Any, policy: Any
     ) -> tuple[tuple[Tensor], _Scales]:
@@ -118,6 +124,7 @@ class Shard(Tensor):
         )
 
     @torch.no_grad()
+    @_disable_current_modes()
     def fsdp_post_all_gather(
         self, outputs: tuple[Tensor], scales: _Scales, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, list[Tensor]] | None:
@@ -135,6 +142,6 @@ class Shard(Tensor):
                 values, whole.clone(memory_format=torch.contiguous_format), dtype
             )
             return weight, [weight.tile_scales]
-        weight = out._local_tensor if isinstance(out, DTensor) else out
-        weight.tile_scales.data.copy_(whole)  # to autograd, a weight gathered again is unchanged
+        held: Any = out._local_tensor if isinstance(out, DTensor) else out
+        held.tile_scales.data.copy_(whole)  # to autograd, a weight gathered again is unchanged
         return None
