@@ -1,6 +1,7 @@
 """The real trainer with the converter, on one CPU rank and on several."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +17,13 @@ BATCH = "--training.global_batch_size=8"
 VALIDATE = ["--validation.enable", "--validation.freq=2", "--validation.steps=1"]
 COMPILE = ["--compile.enable", "--compile.backend=aot_eager", "--compile.components=model"]
 LINEARS = "--mxfp8.linears"
+SCHEDULE = "--parallelism.pipeline_parallel_schedule"
 
 
 def degrees(**values):
     names = {
         "dp": "data_parallel_replicate",
+        "cp": "context_parallel",
         "tp": "tensor_parallel",
         "pp": "pipeline_parallel",
         "ep": "expert_parallel",
@@ -57,6 +60,16 @@ def bf16_and_ours(name):
     return train(model, bf16=True), train(model, LINEARS), *experts
 
 
+def test_checkpointing_changes_no_loss_under_accumulation():
+    [(plain, *checkpointed)] = run_world(1, each_checkpointing_mode)
+    assert checkpointed == [pytest.approx(plain, rel=1e-5)] * 2
+
+
+def each_checkpointing_mode():
+    modes = [], checkpointing("full"), checkpointing("selective", "op")
+    return [train("--training.global_batch_size=4", LINEARS, *mode) for mode in modes]
+
+
 def test_gradients_that_the_gemm_accumulates_equal_those_that_autograd_adds():
     run_world(1, accumulate_both_ways)
 
@@ -87,6 +100,7 @@ TWO_RANKS = {
     "EP, checkpointing by op": degrees(ep=2) + checkpointing("selective", "op"),
     "EP, checkpointing by op, compile": degrees(ep=2) + checkpointing("selective", "op") + COMPILE,
     "EP, memory budget, compile": degrees(ep=2) + checkpointing("memory_budget") + COMPILE,
+    "llama4, CP, EP": ["--model.name=llama4", *degrees(cp=2, ep=2)],
     "TP, linears": [*degrees(tp=2), LINEARS],
     "gpt_oss, EP, linears": ["--model.name=gpt_oss", *degrees(ep=2), LINEARS],
 }
@@ -166,16 +180,22 @@ def oracles_and_runs():
     ]
 
 
-def test_a_pipeline_with_expert_parallelism_tracks_bf16():
-    bf16, *ours = run_world(4, pipelines)[-1]
-    for run in ours:
-        assert run != bf16
-        assert run == pytest.approx(bf16, rel=3e-3)
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (4, degrees(pp=2, ep=2)),
+        (2, [*degrees(pp=2), f"{SCHEDULE}=Interleaved1F1B", LINEARS]),
+    ],
+)
+def test_a_pipeline_tracks_bf16(ranks, options):
+    """Each stage draws its own initial weights, so one rank is no oracle."""
+    bf16, ours = run_world(ranks, pipelines, *options, "--training.steps=2")[-1]
+    assert ours != bf16
+    assert ours == pytest.approx(bf16, rel=3e-3)
 
 
-def pipelines():
-    options = [*degrees(pp=2, ep=2), "--training.steps=2"]
-    return train(*options, bf16=True), train(*options), train(*options, LINEARS)
+def pipelines(*options):
+    return train(*options, bf16=True), train(*options)
 
 
 def test_what_is_not_served_stops_at_start_up():
@@ -183,9 +203,12 @@ def test_what_is_not_served_stops_at_start_up():
 
 
 def refusals():
-    dual_pipe = ["--parallelism.pipeline_parallel_schedule=DualPipeV", *degrees(pp=2, ep=2)]
+    pipeline, csv = degrees(pp=2, ep=2), Path(f"{dist.get_rank()}.csv")
+    csv.write_text("0F0,0I0,0W0\n1F0,1I0,1W0\n")
     for options, message in [
-        (dual_pipe, "DualPipeV cannot overlap"),
+        ([*pipeline, f"{SCHEDULE}=DualPipeV"], '"DualPipeV" computes weight gradients apart'),
+        ([*pipeline, f"{SCHEDULE}=InterleavedZeroBubble"], "Use 1F1B, Interleaved1F1B"),
+        ([*pipeline, f"{SCHEDULE}_csv={csv}"], f'"{csv}" computes weight gradients apart'),
         (degrees(tp=4), r"layers.1.moe.experts: .* degree 4 cuts 64 to 16. .* \(1, 2\)"),
         (["--model.name=llama3"], "no MoE layer. For a dense model, set mxfp8.linears = true"),
         (["--mxfp8.exclude=layers.7"], '"layers.7" matches no module'),

@@ -43,7 +43,8 @@ def test_an_input_that_feeds_three_projections_is_cast_once(device, compiled):
     backend = select(device, "auto")
     with mock.patch.object(backend, "rows", wraps=backend.rows) as rows:
         torch.testing.assert_close(models.results(attention, x, grad, call), expected)
-    assert [call.args[0].shape for call in rows.call_args_list].count((40, 64)) == 1
+    operands = [call.args[0] for call in rows.call_args_list]
+    assert [t.shape for t in operands if torch.is_tensor(t)].count((40, 64)) == 1
     assert attention.wq.shared_input._held is None
 
 

@@ -1,9 +1,11 @@
 """The "mxfp8" entry of TorchTitan's converter registry."""
 
+import re
+from pathlib import Path
+
 from torch import nn
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
-from torchtitan.distributed.dual_pipe_v import get_dual_pipe_v_flag
 from torchtitan.models.moe.moe import MoE
 from torchtitan.tools.logging import logger
 
@@ -11,6 +13,8 @@ from titan_mxfp8.ops.experts import Options
 from titan_mxfp8.titan.convert import Conversion
 from titan_mxfp8.titan.moe import MXFP8MoE
 from titan_mxfp8.titan.options import MXFP8
+
+_SPLIT_BACKWARD_SCHEDULES = ("interleavedzerobubble", "zbvzerobubble", "dualpipev")
 
 
 class MXFP8Converter:
@@ -20,8 +24,7 @@ class MXFP8Converter:
 
     def convert(self, model: nn.Module) -> None:
         dims = self.parallel_dims
-        if self.config.experts:
-            self._refuse_other_dispatchers()
+        self._refuse_what_is_not_served()
         conversion = Conversion(
             model, self.config, dims.tp, dims.etp if dims.ep_enabled else dims.tp
         )
@@ -29,7 +32,7 @@ class MXFP8Converter:
             Options(
                 # A pipeline would hold one cast for each microbatch in flight.
                 keep_weights=not dims.pp_enabled,
-                # DDP and FSDP must see each gradient, and pipelines call `autograd.grad`.
+                # DDP and FSDP must see each gradient, and a pipeline may call `autograd.grad`.
                 add_to_grad=dims.world_size == 1,
             )
         )
@@ -43,15 +46,23 @@ class MXFP8Converter:
     def post_optimizer_hook(self, model: nn.Module | list[nn.Module]) -> None:
         """Nothing to do: no cast outlives a step."""
 
-    def _refuse_other_dispatchers(self) -> None:
-        if self.job_config.parallelism.expert_parallel_comm_backend != "standard":
+    def _refuse_what_is_not_served(self) -> None:
+        parallelism = self.job_config.parallelism
+        if self.config.experts and parallelism.expert_parallel_comm_backend != "standard":
             raise ValueError(
                 "MXFP8 experts do their own token exchange, so they cannot use DeepEP. "
                 'Set parallelism.expert_parallel_comm_backend = "standard".'
             )
-        if get_dual_pipe_v_flag(self.job_config, self.parallel_dims):
+        if not self.parallel_dims.pp_enabled:
+            return
+        if schedule := parallelism.pipeline_parallel_schedule_csv:
+            splits_backward = bool(re.search(r"\dW\d", Path(schedule).read_text()))
+        else:
+            schedule = parallelism.pipeline_parallel_schedule
+            splits_backward = schedule.lower() in _SPLIT_BACKWARD_SCHEDULES
+        if splits_backward:
             raise ValueError(
-                "MXFP8 experts do their own token exchange, which DualPipeV cannot overlap. "
-                "Set parallelism.pipeline_parallel_expert_parallel_overlap = false, or use "
-                "another pipeline_parallel_schedule."
+                f'the pipeline schedule "{schedule}" computes weight gradients apart from input '
+                "gradients, but MXFP8 layers compute both in one op. Use 1F1B, Interleaved1F1B, "
+                "GPipe or LoopedBFS as parallelism.pipeline_parallel_schedule."
             )

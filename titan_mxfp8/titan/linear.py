@@ -16,7 +16,7 @@ from titan_mxfp8.ops.linear import apply_linear, cast_input, result_dtype
 from titan_mxfp8.ops.routed import apply_experts
 from titan_mxfp8.titan.sharding import is_plan_hook, local, options_of
 
-MIN_SIZE = 512
+MIN_SIZE = 768  # measured on an H100: see docs/parallelism.md
 
 
 def gains(inputs: int, outputs: int) -> bool:

@@ -26,7 +26,7 @@ def options_of(module: Any) -> Options:
     return replace(module.options, keep_weights=False) if managed else module.options
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
