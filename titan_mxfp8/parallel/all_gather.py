@@ -113,12 +113,12 @@ class Shard(Tensor):
             shard = F.pad(shard, (0, 0) * (shard.ndim - 1) + (0, missing))
         values, scales = cast_shard(shard, module.mxfp8_all_gather.backend)
         # FSDP can carry a second tensor only for even shards along axis 0, on two ranks or more.
-        by_rank, work = scales.flatten(), None
+        by_rank, work = scales.flatten().repeat(ranks), None
         if ranks > 1:
-            by_rank = scales.new_empty(ranks * scales.numel())
-            work = dist.all_gather_into_tensor(
-                by_rank, scales.flatten(), mesh.get_group(), async_op=True
-            )
+            # In place: a separate input would return to this stream's pool at `wait`, and the next
+            # layer's cast could overwrite it before the collective has read it.
+            own = by_rank.chunk(ranks)[mesh.get_local_rank()]
+            work = dist.all_gather_into_tensor(by_rank, own, mesh.get_group(), async_op=True)
         return (values.view(torch.uint8),), _Scales(
             by_rank.view(ranks, *scales.shape), dim, shape, work
         )
