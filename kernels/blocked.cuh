@@ -1,7 +1,8 @@
 // The scale layout of Blackwell's tensor cores.
 //
 // A matrix of scales is padded with zeros and cut into tiles of 128 rows by 4 columns, which follow
-// each other in row-major order. Each group is such a matrix of its own, right after the one before.
+// each other in row-major order. Each group is such a matrix of its own, right after the one
+// before.
 #pragma once
 #include "groups.cuh"
 
@@ -16,9 +17,9 @@ struct ScaleTile {
 
 // Where a tile lies on the axis that is split into groups.
 struct Place {
-  int group;        // -1 past the last group, where a tile has nothing but padding
-  int index, tiles; // within the group, and how many the group has
-  int first, left;  // the tile's first element, and how many the group has from there on
+  int group;         // -1 past the last group, where a tile has nothing but padding
+  int index, tiles;  // within the group, and how many the group has
+  int first, left;   // the tile's first element, and how many the group has from there on
 
   // Its number in memory, when groups lie along the columns and `tile` counts those of all groups.
   __device__ i64 number(int tile, int row_tile, int row_tiles) const {

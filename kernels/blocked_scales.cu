@@ -15,9 +15,12 @@ __device__ inline u32 load_bytes(const u8* from, int count) {
 // Each row of `in` serves 1 << `shift` rows. `rows` counts those, and the tile counts are `out`'s.
 template <bool ALONG_K>
 __global__ void __launch_bounds__(WARPS * 32, 4)
-blocked_scales(const u8* in, i64 stride, int shift, Groups groups, int rows, int columns,
-               ScaleTile* out, int row_tiles, int column_tiles) {
-  __shared__ struct { ScaleTile tile; uint4 against_bank_conflicts; } staged[32];
+    blocked_scales(const u8* in, i64 stride, int shift, Groups groups, int rows, int columns,
+                   ScaleTile* out, int row_tiles, int column_tiles) {
+  __shared__ struct {
+    ScaleTile tile;
+    uint4 against_bank_conflicts;
+  } staged[32];
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % WARPS;
   u32 across = ceil_div(column_tiles, 32);
   int row_tile = blockIdx.x / across, first_tile = blockIdx.x % across * 32;

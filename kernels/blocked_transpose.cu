@@ -1,8 +1,8 @@
 // Casts MXFP8 rows again in exact 1x32 blocks down the columns, for Blackwell's weight gradient.
-// The values become [columns, panels * 128], and the scales go straight to the layout of blocked.cuh.
-// Each group is padded with zeros to whole panels, and `padded_ends` gets its new end. An empty one
-// takes a panel too, since the GEMM would skip it and leave its output unwritten.
-// A block takes one panel of 128 rows, and 512 columns.
+// The values become [columns, panels * 128], and the scales go straight to the layout of
+// blocked.cuh. Each group is padded with zeros to whole panels, and `padded_ends` gets its new end.
+// An empty one takes a panel too, since the GEMM would skip it and leave its output unwritten. A
+// block takes one panel of 128 rows, and 512 columns.
 #include "blocked.cuh"
 #include "transpose.cuh"
 
@@ -22,8 +22,9 @@ __device__ inline float2 unpack_e4m3(unsigned short bytes) {
 // `slot_of` gathers the rows from tokens. All panels of some columns come before any other columns,
 // so that gathered rows repeat within the L2 cache.
 __global__ void __launch_bounds__(THREADS, 2)
-blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, int rows, int width,
-                  u8* out_values, ScaleTile* out_scales, int* padded_ends, u32 panels) {
+    blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, int rows,
+                      int width, u8* out_values, ScaleTile* out_scales, int* padded_ends,
+                      u32 panels) {
   __shared__ int sources[PANEL];
   __shared__ ScaleTile staged[TILES];
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -33,7 +34,9 @@ blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top
   if (first_column + threadIdx.x == 0 && place.index == place.tiles - 1)
     padded_ends[place.group] = (panel + 1) * PANEL;
   if (int i = threadIdx.x; i < PANEL)
-    sources[i] = i >= place.left ? -1 : slot_of ? int(slot_of[place.first + i] / top_k) : place.first + i;
+    sources[i] = i >= place.left ? -1
+                 : slot_of       ? int(slot_of[place.first + i] / top_k)
+                                 : place.first + i;
   __syncthreads();
 
   // A thread holds 16 x 16 values, and the lane four away holds the other half of its blocks.
@@ -45,7 +48,8 @@ blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top
     i64 source = sources[row + i];
     bool valid = source >= 0 && column < width;
     values[i] = load_vector(in.values + source * in.value_stride + column, valid);
-    factors[i] = scale_to_float(valid ? __ldg(in.scales + source * in.scale_stride + column / BLOCK) : 0);
+    factors[i] =
+        scale_to_float(valid ? __ldg(in.scales + source * in.scale_stride + column / BLOCK) : 0);
   }
 
   i64 stride = i64(panels) * PANEL;
@@ -60,7 +64,8 @@ blocked_transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top
     u32 scale = scale_of(x);
     scale = max(scale, __shfl_xor_sync(ALL_LANES, scale, 4));
     if (column < width) *reinterpret_cast<uint4*>(target + j * stride) = quantize16(x, scale);
-    if (row % BLOCK == 0) staged[offset / TILE_ROWS].at(offset % TILE_ROWS + j, row / BLOCK) = scale;
+    if (row % BLOCK == 0)
+      staged[offset / TILE_ROWS].at(offset % TILE_ROWS + j, row / BLOCK) = scale;
   });
   __syncthreads();
 

@@ -4,7 +4,7 @@
 
 template <class In>
 __global__ void __launch_bounds__(256, 2)
-cast_columns(const In* in, i64 batch_stride, i64 row_stride, MX out, int height, int width) {
+    cast_columns(const In* in, i64 batch_stride, i64 row_stride, MX out, int height, int width) {
   constexpr int COLUMNS = 16 / sizeof(In);
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   u32 across = ceil_div(width, 8 * COLUMNS), down = ceil_div(height, 512);

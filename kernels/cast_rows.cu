@@ -5,7 +5,7 @@
 
 template <class In, bool TIE>
 __global__ void __launch_bounds__(256)
-cast_rows(MX in, MX out, const int* __restrict__ row_of, int top_k, int tokens, int width) {
+    cast_rows(MX in, MX out, const int* __restrict__ row_of, int top_k, int tokens, int width) {
   RowRun at(width);
   if (at.row >= tokens) return;
   bool valid = at.column < width;

@@ -16,8 +16,8 @@ struct Part {
 
 // One stripe of 32 rows in exact tiles. Returns the scale of this lane's tile.
 template <class In>
-__device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, i64 stripe, int column,
-                           bool valid, u8 (&scratch)[TILES][WARPS]) {
+__device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, i64 stripe,
+                           int column, bool valid, u8 (&scratch)[TILES][WARPS]) {
   const MX& in = part.matrix;
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const In* source = reinterpret_cast<const In*>(in.values) + expert * part.expert_stride +
@@ -33,15 +33,19 @@ __device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, 
     for (int i = 0; i < ROWS; ++i) {
       uint4 vectors[sizeof(In)];
 #pragma unroll
-      for (int j = 0; j < sizeof(In); ++j) vectors[j] = load_vector((const uint4*)(source + i * in.value_stride) + j, valid);
+      for (int j = 0; j < sizeof(In); ++j)
+        vectors[j] = load_vector((const uint4*)(source + i * in.value_stride) + j, valid);
       const u32* words = &vectors[0].x;
 #pragma unroll
       for (int j = 0; j < 8; ++j)
-        pairs[i][j] = sizeof(In) == 2 ? words[j] : pack_bf16(element<In>(words, 2 * j), element<In>(words, 2 * j + 1));
+        pairs[i][j] = sizeof(In) == 2
+                          ? words[j]
+                          : pack_bf16(element<In>(words, 2 * j), element<In>(words, 2 * j + 1));
     }
     u32 largest = 0;  // magnitudes order as integers, with NaN on top
 #pragma unroll
-    for (int i = 0; i < ROWS * 8; ++i) largest = __vmaxu2(largest, pairs[i / 8][i % 8] & 0x7fff7fff);
+    for (int i = 0; i < ROWS * 8; ++i)
+      largest = __vmaxu2(largest, pairs[i / 8][i % 8] & 0x7fff7fff);
     float x[16], amax[] = {element<bf16>(&largest, 0), element<bf16>(&largest, 1)};
     u32 scale = block_max(scale_of(amax));
     if (lane % 2 == 0) scratch[lane / 2][warp] = scale;
@@ -60,9 +64,10 @@ __device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, 
 
 // The outputs take a stripe from each of the `parts` in turn. `plain` may be null.
 template <class In, bool TIE, bool TRANSPOSE>
-__global__ void __cluster_dims__(TIE && TRANSPOSE ? 4 : 1) __launch_bounds__(WARPS * 32, sizeof(In) == 4 ? 2 : 3)
-cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part second, u32 parts, MX plain,
-            MX transposed, int stripes, int width) {
+__global__ void __cluster_dims__(TIE&& TRANSPOSE ? 4 : 1)
+    __launch_bounds__(WARPS * 32, sizeof(In) == 4 ? 2 : 3)
+        cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part second,
+                    u32 parts, MX plain, MX transposed, int stripes, int width) {
   constexpr int STRIPES = TRANSPOSE ? 4 : 1, PEERS = TRANSPOSE ? 4 : 1;
   extern __shared__ uint4 exact[][32];  // swizzled, so that neither way of reading it conflicts
   __shared__ alignas(8) u8 scratch[STRIPES][TILES][WARPS];
@@ -70,9 +75,12 @@ cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part sec
   auto vector = [&](int row, int index) -> uint4& { return exact[row][index ^ row / 16]; };
 
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 across = ceil_div(width, RUN), down = ceil_div(stripes, STRIPES * PEERS), square = blockIdx.x / PEERS;
-  int expert = square / across / down, top = square / across % down * STRIPES * PEERS, left = square % across * RUN;
-  int first_stripe = top + blockIdx.x % PEERS * STRIPES, own_stripes = min(stripes - first_stripe, STRIPES);
+  u32 across = ceil_div(width, RUN), down = ceil_div(stripes, STRIPES * PEERS),
+      square = blockIdx.x / PEERS;
+  int expert = square / across / down, top = square / across % down * STRIPES * PEERS,
+      left = square % across * RUN;
+  int first_stripe = top + blockIdx.x % PEERS * STRIPES,
+      own_stripes = min(stripes - first_stripe, STRIPES);
   if (own_stripes <= 0) return;
 
   int column = left + lane * 16;
@@ -80,8 +88,9 @@ cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part sec
   for (int s = 0; s < STRIPES; ++s) {
     u32 stripe = first_stripe + s;
     uint4 values[ROWS];
-    u32 scale = cast_stripe<In>(values, stripe & (parts - 1) ? second : first, expert, stripe >> (parts - 1),
-                                column, column < width && s < own_stripes, scratch[s]);
+    u32 scale = cast_stripe<In>(values, stripe & (parts - 1) ? second : first, expert,
+                                stripe >> (parts - 1), column, column < width && s < own_stripes,
+                                scratch[s]);
     if (warp == 0 && lane % 2 == 0) scales[lane / 2][s] = scale;
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) vector(s * BLOCK + warp * ROWS + i, lane) = values[i];
@@ -99,7 +108,8 @@ cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part sec
       uint4 values = vector(s * BLOCK + warp * ROWS + i, lane);
       *reinterpret_cast<uint4*>(target + i * width) = TIE ? rescale16(values, own, scale) : values;
     }
-    if (warp == 0 && lane % 2 == 0) plain.scales[stripe * plain.scale_stride + column / BLOCK] = scale;
+    if (warp == 0 && lane % 2 == 0)
+      plain.scales[stripe * plain.scale_stride + column / BLOCK] = scale;
   }
 
   if constexpr (TRANSPOSE) {
@@ -109,7 +119,8 @@ cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part sec
       cluster_wait();
 #pragma unroll
       for (int peer = 0; peer < PEERS; ++peer)
-        if (top + peer * STRIPES < stripes) scale = __vmaxu4(scale, load_from(shared_address(scales[index / 2]), peer));
+        if (top + peer * STRIPES < stripes)
+          scale = __vmaxu4(scale, load_from(shared_address(scales[index / 2]), peer));
       scale = max(max(scale & 255, scale >> 8 & 255), max(scale >> 16 & 255, scale >> 24));
     }
     i64 out_row = i64(expert) * width + left + index * 16;

@@ -3,8 +3,8 @@
 
 template <class Out>
 __global__ void __launch_bounds__(256)
-combine(const bf16* __restrict__ rows, const int* __restrict__ row_of, int top_k, Out* out, int tokens,
-        int width) {
+    combine(const bf16* __restrict__ rows, const int* __restrict__ row_of, int top_k, Out* out,
+            int tokens, int width) {
   RowRun at(width);
   if (at.row >= tokens) return;
   // Two vectors a lane, half a run apart, so that each load is contiguous across the warp.

@@ -1,12 +1,13 @@
-// The grouped GEMM's three problems, and the order in which a block meets its tiles.
+// The grouped GEMM's problems, and the order in which a block meets its tiles.
 #pragma once
 #include "groups.cuh"
 
 // out = a @ b.T for each group, with K the contraction:
 //   ROWS         a is rows [M, K], grouped along M;  b is weights [groups, N, K]
-//   TOKENS       the same, but a holds tokens, and each row is gathered from its token
+//   GATHER       the same, but a holds tokens, and each row is read from its token
+//   SCATTER      the same, but each token has one row, which is written to that token in out
 //   WEIGHT_GRAD  a and b are transposed rows, grouped along K;  out is [groups, M, N]
-enum Mode { ROWS, TOKENS, WEIGHT_GRAD };
+enum Mode { ROWS, GATHER, SCATTER, WEIGHT_GRAD };
 
 // An accumulator and an fp32 sum of 64 x 192 are the most that fits a warpgroup's registers.
 constexpr int TILE_M = 128, TILE_N = 192, TILE_K = PANEL;
@@ -17,15 +18,16 @@ struct Problem {
   MX a, b;
   const int* slot_of;
   i64 top_k;
+  u8* out;
   // WEIGHT_GRAD deals its rows to one or two outputs, 32 at a time.
   i64 parts, rows_per_group, accumulate;
 };
 
 struct alignas(16) Tile {
   int group, row, column;
-  int rows;   // how many are real; 0 for the filler that completes a pair
-  int steps;  // along K; 0 gives a tile of zeros, and -1 ends the kernel
-  int start;  // the group's first row
+  int rows;       // how many are real; 0 for the filler that completes a pair
+  int steps;      // along K; 0 gives a tile of zeros, and -1 ends the kernel
+  int start;      // the group's first row
   bool shares_b;  // with the other block of the pair
 };
 
@@ -62,6 +64,12 @@ struct Scheduler {
     int depth = MODE == WEIGHT_GRAD ? end - start : group < problem.groups.count ? problem.k : 0;
     int row = own.y * TILE_M + (MODE == WEIGHT_GRAD ? 0 : start);
     int rows = index < tiles ? min(TILE_M, (MODE == WEIGHT_GRAD ? int(problem.m) : end) - row) : 0;
-    return {group, row, own.x * TILE_N, rows, ceil_div(depth, TILE_K), start, own.x == place(index ^ 1).x};
+    return {group,
+            row,
+            own.x * TILE_N,
+            rows,
+            ceil_div(depth, TILE_K),
+            start,
+            own.x == place(index ^ 1).x};
   }
 };

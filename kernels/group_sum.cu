@@ -4,10 +4,12 @@
 constexpr int THREADS = 512, COLUMNS = 64, ROWS = THREADS * 8 / COLUMNS;
 
 __global__ void __launch_bounds__(THREADS)
-group_sum(const bf16* __restrict__ rows, Groups groups, float* out, int width) {
+    group_sum(const bf16* __restrict__ rows, Groups groups, float* out, int width) {
   __shared__ float partial[ROWS][COLUMNS];
-  int group = blockIdx.x / (width / COLUMNS), first_column = blockIdx.x % (width / COLUMNS) * COLUMNS;
-  int offset = threadIdx.x * 8 % COLUMNS, own_row = threadIdx.x * 8 / COLUMNS, end = groups.end(group);
+  int group = blockIdx.x / (width / COLUMNS),
+      first_column = blockIdx.x % (width / COLUMNS) * COLUMNS;
+  int offset = threadIdx.x * 8 % COLUMNS, own_row = threadIdx.x * 8 / COLUMNS,
+      end = groups.end(group);
   float sum[8] = {};
 #pragma unroll 4
   for (int row = groups.start(group) + own_row; row < end; row += ROWS) {

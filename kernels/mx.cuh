@@ -5,8 +5,12 @@ using u8 = unsigned char;
 using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
-struct bf16 { unsigned short bits; };
-struct e4m3 { u8 bits; };
+struct bf16 {
+  unsigned short bits;
+};
+struct e4m3 {
+  u8 bits;
+};
 
 constexpr int BLOCK = 32;  // values that share a scale
 constexpr int RUN = 512;   // values whose scales the Hopper GEMM wants tied: 16 for each lane
@@ -54,11 +58,15 @@ __device__ inline u32 scale_of(const float (&x)[N]) {
 }
 
 // Neighbouring lanes hold the two halves of a block.
-__device__ inline u32 block_max(u32 scale) { return max(scale, __shfl_xor_sync(ALL_LANES, scale, 1)); }
+__device__ inline u32 block_max(u32 scale) {
+  return max(scale, __shfl_xor_sync(ALL_LANES, scale, 1));
+}
 __device__ inline u32 warp_max(u32 scale) { return __reduce_max_sync(ALL_LANES, scale); }
 
 // 255 becomes Inf, which no product turns back into a finite number.
-__device__ inline float scale_to_float(u32 scale) { return __uint_as_float(max(scale << 23, 1u << 22)); }
+__device__ inline float scale_to_float(u32 scale) {
+  return __uint_as_float(max(scale << 23, 1u << 22));
+}
 
 __device__ inline u32 pack_bf16(float low, float high) {
   u32 pair;
@@ -105,7 +113,9 @@ __device__ inline uint4 quantize16(const float* x, u32 scale) {
 // The scale may drop by 15 at most, which is fp16's largest exponent.
 __device__ inline uint4 rescale16(uint4 values, int from, int to) {
   u32 factor;
-  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(factor) : "f"(__int_as_float(max(from - to + 127, 0) << 23)));
+  asm("cvt.rn.f16x2.f32 %0, %1, %1;"
+      : "=r"(factor)
+      : "f"(__int_as_float(max(from - to + 127, 0) << 23)));
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     asm("{ .reg .b16 low, high; .reg .b32 a, b;\n"

@@ -2,9 +2,13 @@
 #pragma once
 #include "mx.cuh"
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
-__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
 
 // Arriving publishes this thread's writes to the cluster, unless it is RELAXED.
 template <bool RELAXED = false>
@@ -17,14 +21,21 @@ __device__ inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // Reads the same address in block `rank` of the cluster.
 __device__ inline u32 load_from(u32 address, u32 rank) {
-  asm volatile("mapa.shared::cluster.u32 %0, %0, %1; ld.shared::cluster.u32 %0, [%0];" : "+r"(address) : "r"(rank) : "memory");
+  asm volatile("mapa.shared::cluster.u32 %0, %0, %1; ld.shared::cluster.u32 %0, [%0];"
+               : "+r"(address)
+               : "r"(rank)
+               : "memory");
   return address;
 }
 
 template <int COUNT>
-__device__ inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT>
-__device__ inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 __device__ inline void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -34,12 +45,14 @@ __device__ inline void barrier_wait(u32 barrier, u32 phase) {
   asm volatile(
       "{ .reg .pred done;\n"
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra AGAIN; }" ::"r"(barrier), "r"(phase)
+      "@!done bra AGAIN; }" ::"r"(barrier),
+      "r"(phase)
       : "memory");
 }
 
 __device__ inline void barrier_arrive_expecting(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 __device__ inline void barrier_arrive(u32 barrier) {
@@ -51,30 +64,32 @@ __device__ inline void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Sixteen bytes, or zeros where there is nothing to read.
+// Sixteen bytes, or zeros where there is nothing to read. Also fetches what follows into L2.
 __device__ inline void copy_async(u32 to, const void* from, bool valid) {
-#if L2HINT
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
-#else
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
-#endif
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 // Arrives at the same barrier in block `rank` of the cluster.
 __device__ inline void barrier_arrive_at(u32 barrier, u32 rank) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank)
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(rank)
       : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to TMA.
-__device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_for_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 __device__ inline void tma_load(u32 to, const TensorMap& map, int3 at, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
       : "memory");
 }
 
@@ -82,8 +97,8 @@ __device__ inline void tma_load(u32 to, const TensorMap& map, int3 at, u32 barri
 __device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int3 at, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z),
-      "r"(barrier), "h"((unsigned short)0b11)
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"((unsigned short)0b11)
       : "memory");
 }
 
@@ -91,25 +106,43 @@ __device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int3 at, 
 __device__ inline void tma_store(const TensorMap& map, int3 at, u32 from, bool add) {
   constexpr u64 EVICT_FIRST = 0x12f0000000000000;
   if (add)
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from) : "memory");
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::
+            "l"(&map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+        : "memory");
   else
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(EVICT_FIRST) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
+            "l"(&map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(EVICT_FIRST)
+        : "memory");
   asm volatile("cp.async.bulk.commit_group;");
 }
 
 // Waits until this thread's stores have read their shared memory.
-__device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ inline void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // Four 8x8 matrices of 16-bit values. Each lane gives the address of one row.
 __device__ inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::
-               "r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
 }
 
 __device__ inline void store_pair(u32 to, float a, float b) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(a), "f"(b) : "memory");
+}
+
+__device__ inline uint4 load_shared(u32 from) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
 }
 
 // Rows of 128 bytes in the 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
@@ -118,9 +151,13 @@ __device__ inline u64 wgmma_descriptor(u32 address) {
 }
 
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 template <int PENDING>
-__device__ inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Stops the compiler from moving a use of the accumulators above the wait for them.
 template <int N>
@@ -130,8 +167,9 @@ __device__ inline void pin(float (&d)[N]) {
 }
 
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ACCUMULATORS(i) \
-  FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+#define ACCUMULATORS(i)                                                                      \
+  FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), \
+      FOUR(i + 28)
 
 // d = a @ b.T, plus d if `add`, for 64 rows of a and 32 values of the contraction.
 __device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool add) {

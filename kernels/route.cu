@@ -6,8 +6,8 @@ constexpr int BATCH = 8;  // loads in flight
 
 template <class Id, bool PLACE>
 __global__ void __launch_bounds__(32)
-route(const Id* __restrict__ ids, int slots, int chunk_size, int experts, int least_id, int* counts,
-      int* ends, int* slot_of, int* row_of, int rows) {
+    route(const Id* __restrict__ ids, int slots, int chunk_size, int experts, int least_id,
+          int* counts, int* ends, int* slot_of, int* row_of, int rows) {
   extern __shared__ int cursor[];
   int lane = threadIdx.x, chunk = blockIdx.x, chunks = gridDim.x;
 #pragma unroll 4
@@ -21,7 +21,8 @@ route(const Id* __restrict__ ids, int slots, int chunk_size, int experts, int le
   for (int first = chunk * chunk_size + lane; first - lane < last; first += BATCH * 32) {
     Id batch[BATCH];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) batch[i] = first + i * 32 < last ? ids[first + i * 32] : least_id;
+    for (int i = 0; i < BATCH; ++i)
+      batch[i] = first + i * 32 < last ? ids[first + i * 32] : least_id;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       int slot = first + i * 32;

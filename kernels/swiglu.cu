@@ -3,7 +3,7 @@
 
 template <bool GPT_OSS, bool TIE>
 __global__ void __launch_bounds__(256)
-swiglu(const bf16* pre, Gating gating, float limit, MX out, int rows, int hidden) {
+    swiglu(const bf16* pre, Gating gating, float limit, MX out, int rows, int hidden) {
   RowRun at(hidden);
   if (at.row >= rows) return;
   Swiglu<GPT_OSS> units(pre, at, hidden, gating, limit);

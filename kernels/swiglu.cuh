@@ -22,7 +22,8 @@ struct Swiglu {
   static __device__ constexpr int gate_at(int i) { return GPT_OSS ? 2 * i : i; }
   static __device__ constexpr int up_at(int i) { return GPT_OSS ? 2 * i + 1 : 16 + i; }
 
-  __device__ Swiglu(const bf16* rows, const RowRun& at, int hidden, const Gating& gating, float limit)
+  __device__ Swiglu(const bf16* rows, const RowRun& at, int hidden, const Gating& gating,
+                    float limit)
       : limit(limit) {
     columns[0] = GPT_OSS ? 2 * at.column : at.column / BLOCK * 2 * BLOCK + at.column % BLOCK;
     columns[1] = columns[0] + (GPT_OSS ? 16 : BLOCK);
@@ -40,7 +41,9 @@ struct Swiglu {
     }
   }
 
-  struct Unit { float value, gate_slope, up_slope; };
+  struct Unit {
+    float value, gate_slope, up_slope;
+  };
 
   __device__ Unit unit(int i) const {
     constexpr float ALPHA = GPT_OSS ? 1.702f : 1;

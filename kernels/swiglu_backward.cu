@@ -4,8 +4,8 @@
 
 template <bool GPT_OSS, bool TIE>
 __global__ void __launch_bounds__(128)
-swiglu_backward(const bf16* grad, const bf16* pre, Gating gating, float limit, MX grad_pre, MX out,
-                float* grad_scores, bf16* grad_biased, int rows, int hidden) {
+    swiglu_backward(const bf16* grad, const bf16* pre, Gating gating, float limit, MX grad_pre,
+                    MX out, float* grad_scores, bf16* grad_biased, int rows, int hidden) {
   using Units = Swiglu<GPT_OSS>;
   RowRun at(hidden);
   if (at.row >= rows) return;
@@ -20,7 +20,8 @@ swiglu_backward(const bf16* grad, const bf16* pre, Gating gating, float limit, M
     int gate = Units::gate_at(i), up = Units::up_at(i);
     d[gate] = x[i] * units.after * unit.gate_slope, d[up] = x[i] * units.after * unit.up_slope;
     // Either GEMM is linear in the score, so its gradient needs no expert output.
-    dot += gating.score_before ? d[gate] * units.pre[gate] + d[up] * units.pre[up] : x[i] * unit.value;
+    dot +=
+        gating.score_before ? d[gate] * units.pre[gate] + d[up] * units.pre[up] : x[i] * unit.value;
     x[i] = unit.value * units.after;
   }
   if (gating.scores) {
@@ -50,11 +51,13 @@ swiglu_backward(const bf16* grad, const bf16* pre, Gating gating, float limit, M
     if (TIE) {
 #pragma unroll
       for (int step = 8; step; step /= 2)
-        scales[half] = half ? scales[0] : max(scales[0], __shfl_xor_sync(ALL_LANES, scales[0], step));
+        scales[half] =
+            half ? scales[0] : max(scales[0], __shfl_xor_sync(ALL_LANES, scales[0], step));
     } else if (!GPT_OSS) {
       scales[half] = block_max(scales[half]);
     }
     if (valid)
-      store16(grad_pre, at.row, units.columns[half], quantize16(slopes[half], scales[half]), scales[half]);
+      store16(grad_pre, at.row, units.columns[half], quantize16(slopes[half], scales[half]),
+              scales[half]);
   }
 }

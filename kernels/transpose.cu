@@ -23,8 +23,8 @@ __device__ inline int scale_needed(uint4 values, int scale) {
 // the next `across` pieces.
 template <bool GATHER>
 __global__ void __launch_bounds__(THREADS, 2)
-transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, u8* out_values, u8* out_scales,
-          u32 runs, u32 across, int width) {
+    transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, u8* out_values,
+              u8* out_scales, u32 runs, u32 across, int width) {
   __shared__ int first_row, row_count, panel, needed[COLUMNS / BLOCK];
   __shared__ alignas(16) int tokens[RUN];
   __shared__ alignas(16) u8 scales[RUN];
@@ -50,7 +50,8 @@ transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, u8* 
   for (int pass = 0; pass < 2; ++pass) {
     int i = pass * THREADS + threadIdx.x, source = first + i;
     if (GATHER) tokens[i] = source = i < count ? __ldg(slot_of + source) / top_k : 0;
-    two_scales[pass] = i < count ? __ldg(in.scales + source * in.scale_stride + first_column / BLOCK) : 0;
+    two_scales[pass] =
+        i < count ? __ldg(in.scales + source * in.scale_stride + first_column / BLOCK) : 0;
   }
   if (GATHER) __syncthreads();
 
@@ -77,9 +78,11 @@ transpose(MX in, Groups groups, const int* __restrict__ slot_of, u32 top_k, u8* 
 
   // Panels past the group's last belong to the next group.
   if (column >= width || warp / 2 * PANEL >= count) return;
-  if (row == 0 && column % BLOCK == 0) out_scales[i64(run) * (width / BLOCK) + column / BLOCK] = scale;
+  if (row == 0 && column % BLOCK == 0)
+    out_scales[i64(run) * (width / BLOCK) + column / BLOCK] = scale;
 #pragma unroll
   for (int i = 0; i < 16; ++i) values[i] = rescale16(values[i], own_scale(i), scale);
   u8* target = out_values + (i64(panel + warp / 2) * width + column) * PANEL + row % PANEL;
-  for_each_column(values, [&](int j, uint4 bytes) { *reinterpret_cast<uint4*>(target + j * PANEL) = bytes; });
+  for_each_column(
+      values, [&](int j, uint4 bytes) { *reinterpret_cast<uint4*>(target + j * PANEL) = bytes; });
 }

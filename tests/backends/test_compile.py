@@ -30,7 +30,7 @@ def common(tie):
     ]
 
 
-GEMMS = instances("grouped_gemm", ["ROWS", "TOKENS", "WEIGHT_GRAD"], FLOATS)
+GEMMS = instances("grouped_gemm", ["ROWS", "GATHER", "SCATTER", "WEIGHT_GRAD"], FLOATS)
 BLOCKED = [*instances("blocked_scales", BOOLS), "blocked_transpose", "clear_tail"]
 KERNELS = {
     "sm_90a": [*common(BOOLS), *instances("transpose", BOOLS), *GEMMS, *BLOCKED],

@@ -104,6 +104,14 @@ def test_gemms_gather_tokens(hopper):
     assert error(*outs) < 3e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_gemm_scatters_rows(hopper, dtype):
+    routing = hopper.route(torch.randint(3, (500, 1)), 3)
+    a, (w,) = hopper.rows(spread(500, 160)), hopper.weight([spread(3, 416, 160)])
+    rows = hopper.matmul(a, w, routing, dtype)
+    assert torch.equal(hopper.matmul(a, w, routing, dtype, scatter=True)[routing.slot_R], rows)
+
+
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize("limit", [None, 1.5])
 def test_swiglu_and_combine(hopper, before, limit):

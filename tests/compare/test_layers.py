@@ -64,8 +64,8 @@ def errors_of(fast, device="cpu", **options):
 def test_a_faulty_gemm_shows_in_its_own_cell():
     exact = reference.matmul
 
-    def matmul(a, w, routing, dtype, gather):
-        out = exact(a, w, routing, dtype, gather=gather)
+    def matmul(a, w, routing, dtype, **mode):
+        out = exact(a, w, routing, dtype, **mode)
         return out * 1.25 if w.values.shape[1] == 64 else out  # only down.mT has 64 rows
 
     errors = errors_of(SimpleNamespace(**vars(reference) | {"matmul": matmul}))

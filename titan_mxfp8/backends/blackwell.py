@@ -82,13 +82,17 @@ def _gemm(a: MX, b: MX, offs_E: Tensor) -> Tensor:
 
 
 def matmul(
-    a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
+    a_RC: MX,
+    w_ENC: MX,
+    routing: Routing,
+    dtype: torch.dtype,
+    *,
+    gather: bool = False,
+    scatter: bool = False,
 ) -> Tensor:
     if gather and routing.slot_R is not None:
-        tokens_TC, a_RC = (
-            a_RC,
-            MX.empty((len(routing.slot_R), a_RC.values.shape[1]), a_RC.values.device),
-        )
+        tokens_TC, shape = a_RC, (len(routing.slot_R), a_RC.values.shape[1])
+        a_RC = MX.empty(shape, a_RC.values.device)
         cuda.scatter_rows(tokens_TC, routing.row_TK, a_RC)
     values, offs_E = a_RC.values, routing.offs_E
     R, (E, N, _) = len(values), w_ENC.values.shape
@@ -100,6 +104,8 @@ def matmul(
     b = MX(w_ENC.values, blocked(w_ENC.scales, None, along_k=False, tiles=True))
     out_RN = _gemm(a, b, offs_E)
     launch("clear_tail", (), out_RN, (offs_E, E, 0), R, N // 8, device=values.device, blocks=512)
+    if scatter and routing.row_TK is not None:
+        return combine(out_RN, routing.row_TK, dtype)
     return out_RN[:R].to(dtype, copy=True) if R < E else out_RN.to(dtype)
 
 

@@ -55,10 +55,10 @@ def _function(
     return function
 
 
-def _word(field: Tensor | float | bool | None) -> int:
-    if isinstance(field, float):
+def _word(field: Tensor | float | None) -> int:
+    if type(field) is float:
         return struct.unpack("i", struct.pack("f", field))[0]
-    return field.data_ptr() if isinstance(field, Tensor) else field or 0
+    return 0 if field is None else field.data_ptr()  # type: ignore[union-attr]
 
 
 def launch(
@@ -82,7 +82,7 @@ def launch(
     for argument in arguments:
         starts.append(8 * len(fields))
         fields += argument if type(argument) is tuple else (argument,)
-    words = array("q", [field if type(field) is int else _word(field) for field in fields])
+    words = array("q", [field if isinstance(field, int) else _word(field) for field in fields])
     base = words.buffer_info()[0]
     pointers = array("Q", [base + start for start in starts])
     index = device.index

@@ -85,7 +85,7 @@ def _gemm(
         "grouped_gemm",
         (mode, out.dtype),
         *(_operand_map(a.values, TILE_M), _operand_map(b.values, TILE_N // 2)),
-        *(out_maps[0], out_maps[-1], (*problem, len(outs), group_rows, accumulate)),
+        *(out_maps[0], out_maps[-1], (*problem, out, len(outs), group_rows, accumulate)),
         device=out.device,
         blocks=_resident_blocks(out.device),
         threads=384,
@@ -94,11 +94,17 @@ def _gemm(
 
 
 def matmul(
-    a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
+    a_RC: MX,
+    w_ENC: MX,
+    routing: Routing,
+    dtype: torch.dtype,
+    *,
+    gather: bool = False,
+    scatter: bool = False,
 ) -> Tensor:
-    mode, (R, C), N = "ROWS", a_RC.values.shape, w_ENC.values.shape[1]
+    mode, (R, C), N = "SCATTER" if scatter else "ROWS", a_RC.values.shape, w_ENC.values.shape[1]
     if gather and routing.slot_R is not None:
-        mode, R = "TOKENS", routing.slot_R.shape[0]
+        mode, R = "GATHER", routing.slot_R.shape[0]
     out_RN = a_RC.values.new_empty(R, N, dtype=dtype)
     if R:
         _gemm(mode, a_RC, w_ENC, routing, (R, N, C), [out_RN])

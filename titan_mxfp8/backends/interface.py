@@ -98,11 +98,19 @@ class Backend(Protocol):
         """
 
     def matmul(
-        self, a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
+        self,
+        a_RC: MX,
+        w_ENC: MX,
+        routing: Routing,
+        dtype: torch.dtype,
+        *,
+        gather: bool = False,
+        scatter: bool = False,
     ) -> Tensor:
         """Each expert's rows times its w.mT. Rows past the last offset give zeros.
 
-        With `gather`, `a_RC` holds tokens, not rows.
+        With `gather`, `a_RC` holds tokens, not rows. With `scatter` the result does, and each
+        token must have exactly one row. The two do not go together.
         """
 
     def weight_grad(

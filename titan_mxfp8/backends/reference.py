@@ -106,13 +106,19 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(
-    a_RC: MX, w_ENC: MX, routing: Routing, dtype: torch.dtype, *, gather: bool = False
+    a_RC: MX,
+    w_ENC: MX,
+    routing: Routing,
+    dtype: torch.dtype,
+    *,
+    gather: bool = False,
+    scatter: bool = False,
 ) -> Tensor:
     left_RC = routed(a_RC, routing, gather)
     out_RN = left_RC.new_zeros(len(left_RC), w_ENC.values.shape[1], dtype=dtype)
     for group, values, scales in zip(_groups(routing.offs_E), *w_ENC, strict=True):
         out_RN[group] = _product(left_RC[group], dequantize(MX(values, scales)).mT)
-    return out_RN
+    return out_RN[routing.row_TK].squeeze(1) if scatter else out_RN
 
 
 def weight_grad(

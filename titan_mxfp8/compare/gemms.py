@@ -33,14 +33,14 @@ def against_reference(fast: Backend, run_layer: Callable[[], object]) -> list[di
     errors: dict[str, list[float | None]] = defaultdict(list)
     exact_matmul, exact_weight_grad = reference.matmul, reference.weight_grad
 
-    def matmul(a: MX, w: MX, routing: Routing, dtype: torch.dtype, gather: bool = False) -> Tensor:
+    def matmul(a: MX, w: MX, routing: Routing, dtype: torch.dtype, **mode: bool) -> Tensor:
         backward = torch._C._current_autograd_node() is not None
-        exact = exact_matmul(a, w, routing, torch.float32, gather=gather)
-        operands = fast.rows(a), fast.weight([w])[0], routing, torch.float32
-        ours = fast.matmul(*operands, gather=gather)
+        exact = exact_matmul(a, w, routing, torch.float32, **mode)
+        a, (w,) = fast.rows(a), fast.weight([w])
+        ours = fast.matmul(a, w, routing, torch.float32, **mode)
         errors["input_gradient" if backward else "output"].append(relative_error([ours], [exact]))
         # The fast operands in exact arithmetic: what is left is the cost of tying their scales.
-        tied = exact_matmul(*operands, gather=gather)
+        tied = exact_matmul(a, w, routing, torch.float32, **mode)
         errors["tied_backward" if backward else "tied_forward"].append(
             relative_error([tied], [exact])
         )

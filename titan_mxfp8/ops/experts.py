@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ..backends import select
 from ..backends.interface import MX, Backend, Gating, Routing
-from ..backends.reference import dequantize
+from . import output_bias
 from .operands import flatten, grad_to_add_to, one_group, unflatten, weight_data
 
 
@@ -58,6 +58,8 @@ def _project(backend: Backend, a: MX, w: MX, routing: Routing, dtype: torch.dtyp
     """The GEMM that ends a pass, and the sum over each token's experts."""
     if routing.row_TK is None:
         return backend.matmul(a, w, routing, dtype)
+    if routing.row_TK.shape == (a.values.shape[0], 1):  # one row a token, so nothing to sum
+        return backend.matmul(a, w, routing, dtype, scatter=True)
     return backend.combine(backend.matmul(a, w, routing, torch.bfloat16), routing.row_TK, dtype)
 
 
@@ -200,12 +202,6 @@ def _fp32(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float().contiguous()
 
 
-def _bias_shares(scores_TK: Tensor, ids_TK: Tensor, experts: int, options: Options) -> Tensor:
-    """How much of each expert's output bias each token gets, as [T, K, E]."""
-    chosen_TKE = ids_TK[..., None] == torch.arange(experts, device=ids_TK.device)
-    return chosen_TKE.float() if options.score_before_experts else chosen_TKE * scores_TK[..., None]
-
-
 def forward(
     x_TD: Tensor | MX,
     scores_TK: Tensor | None,
@@ -234,11 +230,8 @@ def forward(
         options.keep_weights,
     )
     if weights.down_bias is not None and scores_TK is not None and ids_TK is not None:
-        with torch.autocast(out_TD.device.type, enabled=False):
-            shares_TE = _bias_shares(scores_TK.float(), ids_TK, len(weights.down), options).sum(1)
-            out_TD = torch.addmm(out_TD.float(), shares_TE, weights.down_bias.float()).to(
-                dtype, copy=True
-            )
+        choices = scores_TK, ids_TK, options.score_before_experts
+        out_TD = output_bias.forward(out_TD, weights.down_bias, *choices)
     return out_TD, saved
 
 
@@ -261,9 +254,10 @@ def backward(
     data, scales = _matrices(weights)
     scores_TK, bias = _fp32(scores_TK), _fp32(weights.gate_up_bias)
     score_before, limit = options.score_before_experts, options.swiglu_limit
-    targets = [
-        grad_to_add_to(w) if options.add_to_grad and w.requires_grad else None for w in matrices
-    ]
+    wanted = [needed for w, needed in zip(weights[:3], needs, strict=False) if w is not None]
+    targets = (
+        [grad_to_add_to(w) for w in matrices] if options.add_to_grad and all(wanted) else [None]
+    )
     if all(target is not None for target in targets):
         grad_x, grad_scores, grad_bias = _backward_into(
             grad_TD,
@@ -295,13 +289,9 @@ def backward(
 
     grad_down_bias = None
     if weights.down_bias is not None and scores_TK is not None and ids_TK is not None:
-        grad_TD = dequantize(grad_TD) if isinstance(grad_TD, MX) else grad_TD.float()
-        with torch.autocast(grad_TD.device.type, enabled=False):
-            shares_TKE = _bias_shares(scores_TK, ids_TK, len(weights.down), options)
-            grad_down_bias = shares_TKE.sum(1).mT @ grad_TD
-            if not score_before:
-                dots_TK = (grad_TD @ weights.down_bias.float().mT).gather(1, ids_TK.clamp(0).long())
-                grad_scores = grad_scores + dots_TK * (ids_TK >= 0)
+        choices = scores_TK, ids_TK, score_before
+        grad_down_bias, share_TK = output_bias.backward(grad_TD, weights.down_bias, *choices)
+        grad_scores = share_TK + cast(Tensor, grad_scores)
     grads = (grad_gate, grad_up, grad_down, grad_bias, grad_down_bias)
     return (
         None if x_dtype is None else grad_x,
