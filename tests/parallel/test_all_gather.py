@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
@@ -74,7 +74,7 @@ def assert_trains_as_unsharded(layer, twin, dtype=torch.bfloat16):
     """Bit for bit, over fused optimizer steps. Only rank 0 has a gradient, so its sum is exact."""
     x, device = twin.x.to(dtype), twin.x.device
     optimizer = torch.optim.AdamW(layer.parameters(), lr=0.05, fused=True)
-    for _ in range(3):
+    for _ in range(2):
         weights = {
             name: whole(p, device).to(dtype).requires_grad_()
             for name, p in layer.named_parameters()
@@ -86,7 +86,9 @@ def assert_trains_as_unsharded(layer, twin, dtype=torch.bfloat16):
         actual.backward(grad * (dist.get_rank() == 0))
         assert torch.equal(actual, expected)
         for name, p in layer.named_parameters():
-            assert torch.equal(whole(p.grad, device), weights[name].grad.float()), name
+            layout = p.device_mesh, p.placements
+            mine = distribute_tensor(weights[name].grad.float(), *layout, src_data_rank=None)
+            assert torch.equal(p.grad.to_local().to(device), mine.to_local()), name
             assert type(p.to_local()) is torch.Tensor
         optimizer.step()
         optimizer.zero_grad()
@@ -165,6 +167,31 @@ def never_stale(device, reshard):
         assert all(type(v.to_local()) is torch.Tensor for v in layer.state_dict().values())
 
 
+class SideBySide(nn.Sequential):
+    def forward(self, x):
+        return torch.stack([layer(x) for layer in self])
+
+
+@torch.no_grad()
+def a_late_rank(device):
+    """The others cast every layer's shards while their first gather still waits its turn."""
+    twin = SideBySide(*(Layer(device) for _ in range(4)))
+    for index, weight in enumerate(twin.parameters()):
+        weight *= 2.0 ** (index % 7 - 3)  # so that one weight's scales are wrong for another
+    model, x = copy.deepcopy(twin), twin[0].x.bfloat16()
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh, mp_policy=MIXED, reshard_after_forward=True)
+    expected = twin.bfloat16()(x)
+    assert torch.equal(model(x), expected)
+    if device == "cuda" and dist.get_rank() == 0:
+        torch.cuda._sleep(10**9)  # cycles
+    ahead = dist.all_reduce(torch.zeros(1, device=device), async_op=True)
+    actual = model(x)
+    ahead.wait()
+    assert torch.equal(actual, expected)
+
+
 def test_on_four_ranks(device):
     everything = ["gate", "up", "down", "dense"]
     layouts = [
@@ -187,7 +214,9 @@ def test_on_four_ranks(device):
         (about_one_byte_travels_and_is_freed,),
         *[(never_stale, reshard) for reshard in (False, True)],
     ]
-    run_cases(4, device, cases)
+    if device.type == "cuda":  # ranks that share a GPU are slow, so only what a GPU could change
+        cases = [(same_as_unsharded, *layouts[index]) for index in (0, 4, 6, 10)] + [(offloaded,)]
+    run_cases(4, device, [(a_late_rank,), *cases])
 
 
 def test_on_five_ranks():

@@ -181,6 +181,24 @@ def checkpointing(device, saves_exchanges):
     assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
 
+def a_recomputed_routing_that_differs_is_refused(device):
+    if device != "cpu":  # a GPU asserts, which ends the process
+        return
+    x, scores, ids, *weights = my_share(layer_inputs(device, E=6), [32] * 3)
+    routings = [ids % 2, ids]
+    saved = [torch.ops._c10d_functional.all_to_all_single.default, torch.ops.aten.clone.default]
+    # On a CPU there is no copy to the host for checkpointing to save, so a clone stands for it.
+    with mock.patch.object(torch.Tensor, "cpu", lambda t: t.clone()):
+        out = checkpoint(
+            lambda x: with_a_shared_expert(x, scores, routings.pop(0), *weights),
+            x.requires_grad_(),
+            use_reentrant=False,
+            context_fn=partial(create_selective_checkpoint_contexts, saved),
+        )
+        with pytest.raises(RuntimeError, match="recomputed another routing"):
+            out.sum().backward()
+
+
 def compiled_and_checkpointed(device, compile_outside):
     torch._dynamo.reset()
     compile = partial(torch.compile, backend="aot_eager", dynamic=True)
@@ -221,6 +239,7 @@ CASES = [
     (the_reply_is_awaited_last,),
     (one_host_sync,),
     *[(checkpointing, saves) for saves in BOTH],
+    (a_recomputed_routing_that_differs_is_refused,),
     *[(compiled_and_checkpointed, outside) for outside in BOTH],
     (refusals,),
 ]

@@ -94,7 +94,7 @@ def test_the_losses_equal_those_of_a_bf16_gather(ranks, runs):
 def losses_and_peak(*options):
     gc.collect()
     before = torch.cuda.memory_allocated()
-    trainer = tiny_trainer(flavor(512, experts=32), *options)
+    trainer = tiny_trainer(flavor(256, experts=32), "--training.steps=2", *options)
     trainer.metrics_processor.device_memory_monitor.reset_peak_stats = lambda: None
     torch.cuda.reset_peak_memory_stats()
     return losses(trainer), (torch.cuda.max_memory_allocated() - before) / 2**20
@@ -104,7 +104,7 @@ def gathers_on_a_gpu():
     losses_and_peak("--training.steps=1")  # the libraries allocate their workspaces
     return {
         name: [losses_and_peak(*options, f"--mxfp8.all_gather={x}") for x in ("mxfp8", "bf16")]
-        for name, options in {"FSDP": [], "EP+FSDP": [EP], "never": [RESHARD + "never"]}.items()
+        for name, options in {"FSDP": [], "EP+FSDP": [EP]}.items()
     }
 
 

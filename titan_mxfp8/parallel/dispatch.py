@@ -43,6 +43,12 @@ def _agree(counts_P2: Tensor, group: ProcessGroup) -> tuple[Exchange, int]:
     theirs_P2 = wait(Exchange(ones, ones, group).start(counts_P2))
     counts_P4 = torch.cat([theirs_P2, counts_P2], 1).cpu()  # the layer's one host sync
     receives, slots, sends, _ = counts_P4.T.tolist()
+    # Op-level checkpointing replays the forward pass's counts. Were they too low for the routing
+    # that it has just recomputed, rows would be written past the end of their buffer.
+    torch._assert_async(
+        counts_P2[:, 0].sum() == sum(sends),
+        "activation checkpointing recomputed another routing: the layer must be deterministic",
+    )
     return Exchange(receives, sends, group), sum(slots)
 
 
