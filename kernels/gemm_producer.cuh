@@ -10,9 +10,9 @@ struct alignas(1024) Shared {
   u8 a[STAGES][TILE_M * TILE_K];
   u8 b[STAGES][TILE_N * TILE_K];
   u8 out[CONSUMER_WARPS][WARP_ROWS * 128];
-  Tile tiles[STAGES];  // a tile's description, and its rows' tokens, ride in its first stage
-  int tokens[STAGES][TILE_M];
-  u64 full[STAGES], gathered[STAGES], empty[STAGES];
+  Tile tile;  // this and its rows' tokens are ready with the tile's first stage
+  int tokens[TILE_M];
+  u64 full[STAGES], gathered[STAGES], empty[STAGES], tile_read;
 };
 
 struct Ring {
@@ -84,6 +84,7 @@ __device__ void produce(Shared& shared, const TensorMap& a, const TensorMap& b,
   Ring ring;
 
   Tile tile;
+  u32 tile_phase = 0;
   do {
     tile = scheduler.next();
     int token = -1;
@@ -91,6 +92,7 @@ __device__ void produce(Shared& shared, const TensorMap& a, const TensorMap& b,
       token = __ldg(problem.slot_of + tile.row + thread) / u32(problem.top_k);
     Gather gather;
     if (MODE == GATHER) gather.aim(problem, token);
+    barrier_wait(shared_address(&shared.tile_read), tile_phase ^= 1);
 
 #pragma unroll 1
     for (int step = 0; step < max(tile.steps, 1); ++step, ring.advance()) {
@@ -98,12 +100,12 @@ __device__ void produce(Shared& shared, const TensorMap& a, const TensorMap& b,
       barrier_wait(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
       u32 full = shared_address(&shared.full[ring.stage]);
       if (MODE == GATHER) {
-        if (step == 0) shared.tokens[ring.stage][thread] = token;
+        if (step == 0) shared.tokens[thread] = token;
         __syncwarp();
         if (lane == 0 && thread) barrier_arrive(full);
       }
       if (thread == 0) {
-        if (step == 0) shared.tiles[ring.stage] = tile;
+        if (step == 0) shared.tile = tile;
         barrier_arrive_expecting(full, tile.steps > 0 ? TMA_BYTES : 0);
         if (tile.steps > 0) load_step<MODE>(shared, ring.stage, a, b, tile, step);
       }

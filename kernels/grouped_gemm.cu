@@ -90,7 +90,14 @@ __device__ void consume(Shared& shared, const TensorMap& out, const TensorMap& s
 
   while (true) {
     acquire();
-    Tile tile = shared.tiles[ring.stage];
+    Tile tile = shared.tile;
+    auto row_of_a = [&](int row) {
+      row = max(min(row + warp * WARP_ROWS, tile.rows - 1), 0);
+      return MODE == GATHER ? shared.tokens[row] : tile.row + row;
+    };
+    int upper = row_of_a(lane / 4), lower = row_of_a(lane / 4 + 8);  // this thread's two rows
+    barrier_arrive(shared_address(&shared.tile_read));
+
     int steps = __shfl_sync(ALL_LANES, tile.steps, 0);
     bool idle = steps <= 0 || __shfl_sync(ALL_LANES, tile.rows, 0) <= warp / 4 * 64;
     if (idle) {
@@ -106,13 +113,8 @@ __device__ void consume(Shared& shared, const TensorMap& out, const TensorMap& s
         release(ring.stage);
       }
     } else {
-      // A thread holds two rows, eight apart. Lane i fetches the scale of b's i-th 32 columns.
-      auto row_of_a = [&](int row) {
-        row = min(row + warp * WARP_ROWS, tile.rows - 1);
-        return MODE == GATHER ? shared.tokens[ring.stage][row] : tile.row + row;
-      };
-      int upper = row_of_a(lane / 4), lower = row_of_a(lane / 4 + 8),
-          blocks_across = problem.n / BLOCK;
+      // Lane i fetches the scale of b's i-th 32 columns.
+      int blocks_across = problem.n / BLOCK;
       int block = min(tile.column / BLOCK + min(lane, BLOCKS - 1), blocks_across - 1);
       i64 run = first_run(tile.group, tile.start), a_stride = problem.a.scale_stride,
           b_stride = problem.b.scale_stride;
@@ -194,6 +196,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__((CONSUMER_WARPS + PRODUCER
     barrier_init(shared_address(&shared.full[threadIdx.x]), MODE == GATHER ? PRODUCER_WARPS : 1);
     barrier_init(shared_address(&shared.gathered[threadIdx.x]), PRODUCER_WARPS * 32);
     barrier_init(shared_address(&shared.empty[threadIdx.x]), 2 * CONSUMER_WARPS);
+    if (threadIdx.x == 0) barrier_init(shared_address(&shared.tile_read), CONSUMER_WARPS * 32);
     fence_for_tma();
   }
   cluster_sync();
