@@ -1,0 +1,38 @@
+"""Launches every Hopper kernel on small ragged shapes, for compute-sanitizer to watch."""
+
+import torch
+
+import titan_mxfp8
+from tests.oracle import layer_inputs, with_grads
+from titan_mxfp8.backends import hopper
+from titan_mxfp8.ops.experts import Options, Weights
+from titan_mxfp8.ops.routed import apply_experts
+
+
+def gpt_oss(x, scores, ids, *weights):
+    options = Options(swiglu_limit=2.0, keep_weights=False)
+    return apply_experts(x, scores, ids, Weights(*weights), options)
+
+
+def main():
+    hopper._resident_blocks = lambda device: 4  # so that each block takes several tiles
+    for top_k, dtype in ((2, torch.bfloat16), (1, torch.float32)):
+        x, _, ids, *_ = inputs = layer_inputs("cuda", 301, 544, 288, 3, top_k, dtype)
+        ids[ids == 1] = 2
+        with_grads(titan_mxfp8.routed_experts, inputs, torch.randn_like(x))
+
+    x, scores, ids, gate, up, down = layer_inputs("cuda", T=45, D=96, H=32, E=3)
+    fused = torch.cat([gate, up], 1)
+    with_grads(gpt_oss, [x, scores, ids, fused, None, down, fused[..., 0], down[..., 0]], x)
+    offs = torch.tensor([1, 1, 40], dtype=torch.int32, device="cuda")
+    with_grads(titan_mxfp8.grouped_mm, [x, down, offs], x[:, :32])
+    hopper.quantize(torch.randn(96, 40, device="cuda").mT)
+    hopper.weight([hopper.quantize_weight(gate)], transposed=True)
+    for along in "MK":
+        scales = torch.ones(45, 44, dtype=torch.uint8, device="cuda")
+        titan_mxfp8.blocked_scales(scales, offs, along)
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()
