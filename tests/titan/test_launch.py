@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tests.worlds import TINY, losses, run_world, tiny_trainer
@@ -69,6 +70,17 @@ def router_bias():
     torch.nn.init.constant_(router.gate.bias, torch.nan)
     router.init_weights(0.02)
     return router.gate.bias.tolist()
+
+
+def test_a_compiled_region_keeps_the_gradient_of_an_input_in_flight():
+    assert run_world(1, gradient_of_an_input_in_flight) == [[3, 3]]
+
+
+def gradient_of_an_input_in_flight():
+    load_config("demo")
+    x, weight = AsyncCollectiveTensor(torch.ones(2)), torch.full((2,), 3.0, requires_grad=True)
+    torch.compile(lambda x: x * weight, backend="aot_eager")(x.requires_grad_()).sum().backward()
+    return x.grad.tolist()
 
 
 def test_running_out_of_memory():

@@ -3,9 +3,12 @@
 import functools
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import aot_autograd
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 from torchtitan.models.moe.moe import TokenChoiceTopKRouter
 from torchtitan.protocols import model_converter
@@ -19,6 +22,7 @@ from titan_mxfp8.titan.validation import Validator
 # The byte tokenizer needs no folder, and our launcher does not sleep.
 _MISLEADING = (f"path {data.BYTES} does not exist", f"path: {data.BYTES}/", "Sleeping 2 seconds")
 _init_router_weight = TokenChoiceTopKRouter.init_weights
+_process_inputs = aot_autograd.process_inputs
 
 
 @functools.cache
@@ -41,6 +45,8 @@ def register() -> None:
     # From torch 2.13, FSDP's profiler ranges upset op-level checkpointing under expert parallelism.
     SAC_IGNORED_OPS.add(torch.ops.profiler._record_function_enter_new.default)
     SAC_IGNORED_OPS.add(torch.ops.profiler._record_function_exit._RecordFunction)
+    if torch.__version__ >= "2.12":
+        aot_autograd.process_inputs = _process_inputs_and_keep_gradients  # type: ignore[assignment]
     logger.addFilter(_is_relevant)
     if not torch.accelerator.is_available():
         cpu.enable()
@@ -50,6 +56,19 @@ def _init_router(router: TokenChoiceTopKRouter, init_std: float) -> None:
     _init_router_weight(router, init_std)
     if router.gate.bias is not None:  # gpt_oss has one, and TorchTitan leaves it uninitialized
         nn.init.zeros_(router.gate.bias)
+
+
+def _process_inputs_and_keep_gradients(inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """From torch 2.12, a compiled region gives a zero gradient to an input that is in flight.
+
+    Under tensor parallelism the embedding's output is one, so the embedding would not train.
+    """
+    in_flight = [isinstance(x, AsyncCollectiveTensor) and x.requires_grad for x in inputs]
+    result = _process_inputs(inputs, *args, **kwargs)
+    for fake, needs_grad in zip(result[0], in_flight, strict=True):
+        if needs_grad:
+            fake.requires_grad_()
+    return result
 
 
 def _is_relevant(record: logging.LogRecord) -> bool:
