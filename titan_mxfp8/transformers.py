@@ -21,6 +21,8 @@ def _obstacle(experts: Any, is_gpt_oss: bool) -> str | None:
     distributed = getattr(experts.config, "distributed_config", None)
     if getattr(distributed, "enable_expert_parallel", False):
         return "Transformers' expert parallelism is on"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "it normalizes each expert's output"
     if is_gpt_oss:
         return None if experts.alpha == GPT_OSS_ALPHA else f"its alpha is {experts.alpha}"
     if not experts.has_gate:
