@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.oracle import PlainMXFP8, error, layer_inputs, moe, with_grads
 from titan_mxfp8 import routed_experts
@@ -89,6 +90,30 @@ def test_the_gemm_can_add_to_grad(device):
     assert_same(*totals)
 
 
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_adding_to_grad_skips_no_hook(register):
+    x, scores, ids, *weights = layer_inputs("cpu", dtype=torch.float32)
+    leaves, seen = [w.requires_grad_() for w in weights], []
+    getattr(leaves[0], register)(seen.append)
+    for _ in range(3):
+        layer(add_to_grad=True)(x, scores, ids, *leaves).sum().backward()
+    assert [type(tensor) for tensor in seen] == [torch.Tensor] * 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_adding_to_grad_under_checkpointing_counts_each_gradient_once(reentrant):
+    x, scores, ids, *weights = layer_inputs("cpu", dtype=torch.float32)
+    once = with_grads(layer(), [x, scores, ids, *weights], torch.ones_like(x))[3:]
+    leaves = [w.requires_grad_() for w in weights]
+
+    def block(x):
+        return layer(add_to_grad=True)(x, scores, ids, *leaves)
+
+    for _ in range(2):
+        checkpoint(block, x.requires_grad_(), use_reentrant=reentrant).sum().backward()
+    assert_same([w.grad for w in leaves], [2 * grad for grad in once])
+
+
 @pytest.mark.parametrize("experts", [1, 3, 33, 160, 384])
 def test_any_number_of_experts(device, experts):
     inputs = layer_inputs(device, T=200, D=32, H=32, E=experts, K=min(experts, 3))
@@ -157,6 +182,10 @@ def test_compiles_whole_and_once_for_any_token_count(device):
         (2, lambda ids: ids - 1, r"expert ids must be in \[0, 4\), but one is -1"),
         (2, lambda ids: ids.float(), r"expert_ids must be torch.int64 or torch.int32.*float32"),
         (1, lambda scores: scores[:, :1], r"scores must be shaped \[96, 2\]"),
+        (1, lambda scores: None, "scores must be a tensor, but it is None"),
+        (2, lambda ids: None, "expert_ids must be a tensor, but it is None"),
+        (2, lambda ids: ids[:, :0], "1 to 256 experts, but top-k is 0"),
+        (2, lambda ids: ids.repeat(1, 129), "1 to 256 experts, but top-k is 258"),
         (5, lambda down: down[..., :80], r"hidden size to be a multiple of 32.* 80"),
         (4, lambda up: up.to("meta"), r"one device.*w_up is on meta"),
     ],

@@ -133,6 +133,15 @@ def test_compiles_whole(device):
     assert_same(with_grads(compiled, inputs, grad), run(*inputs, grad))
 
 
+def test_compiles_whole_with_quantize():
+    def product(a, b, offs):
+        return grouped_mm(quantize(a), b, offs)
+
+    *inputs, grad = problem(torch.device("cpu"), [40, 90])
+    compiled = torch.compile(product, fullgraph=True, backend="aot_eager")
+    assert_same(with_grads(compiled, inputs, grad), with_grads(product, inputs, grad))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -9,12 +9,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.oracle import PlainMXFP8, error, layer_inputs, moe, with_grads
 from tests.parallel.harness import Traffic, run_cases
 from tests.worlds import run_world
-from titan_mxfp8 import routed_experts
+from titan_mxfp8 import a2a_combine_hp_fwd_mxfp8_bwd, a2a_dispatch_mxfp8_fwd_hp_bwd, routed_experts
+from titan_mxfp8.backends import select
 from titan_mxfp8.ops.experts import Options, Weights
 from titan_mxfp8.ops.routed import apply_experts, start_experts
 
@@ -216,6 +218,31 @@ def compiled_and_checkpointed(device, compile_outside):
         assert all(map(torch.equal, actual, expected))
 
 
+def kernels_get_no_tensor_in_flight(device):
+    """Functional collectives return a wrapper, whose data pointer is null."""
+    x, scores, ids, *weights = my_share(layer_inputs(device, E=6), [33, 33, 30])
+    backend, group, splits = select(x.device), dist.group.WORLD, [10] * 3
+
+    def results(wrap):
+        leaf = wrap(x.clone()).requires_grad_()
+        out = routed_experts(leaf, wrap(scores), wrap(ids), *weights, group=group)
+        rows = x[:30].clone().requires_grad_()
+        reply = a2a_combine_hp_fwd_mxfp8_bwd(rows, splits, splits, group)
+        return [
+            out,
+            *torch.autograd.grad([out, reply], [leaf, rows], [wrap(x), wrap(x[:30])]),
+            a2a_dispatch_mxfp8_fwd_hp_bwd(wrap(x[:30]), splits, splits, group).qdata.float(),
+        ]
+
+    with (
+        mock.patch.object(backend, "quantize_into", wraps=backend.quantize_into) as cast,
+        mock.patch.object(backend, "route", wraps=backend.route) as route,
+    ):
+        wrapped = results(AsyncCollectiveTensor)
+    assert {type(call.args[0]) for call in cast.mock_calls + route.mock_calls} == {torch.Tensor}
+    assert all(map(torch.equal, wrapped, results(lambda tensor: tensor)))
+
+
 def refusals(device):
     x, scores, ids, *weights = my_share(layer_inputs(device, E=6), [32] * 3)
     for wrong in (-1, 6) if device == "cpu" else ():  # a GPU asserts, which ends the process
@@ -241,6 +268,7 @@ CASES = [
     *[(checkpointing, saves) for saves in BOTH],
     (a_recomputed_routing_that_differs_is_refused,),
     *[(compiled_and_checkpointed, outside) for outside in BOTH],
+    (kernels_get_no_tensor_in_flight,),
     (refusals,),
 ]
 

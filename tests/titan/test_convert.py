@@ -116,6 +116,7 @@ def test_a_refused_model_is_left_as_it_was():
         (models.moe(hidden=48), r'1.experts: .* hidden size .* but it is 48.* add "1.experts" to'),
         (models.moe(dim=40), "model width that is a multiple of 32, but it is 40"),
         (models.moe(top_k=5), "top_k is 5, but must be at most the number of experts, 4"),
+        (models.moe(32, 32, num_experts=257, top_k=257), "1 to 256 experts, but top-k is 257"),
         (own, "1.experts: .* this is a OwnMoE"),
         (wide, f"1: MXFP8 needs an input width .* but it is {wide.in_features}"),
     ]:

@@ -65,6 +65,7 @@ def quantize(x: Tensor) -> Tensor:
     """Cast to MXFP8 in blocks of 32 along the last axis. Pass `x.mT` for the column-wise cast.
 
     Returns torchao's `MXTensor`, with unswizzled scales. Gradients pass straight through.
+    A compiled region cannot return one that needs a gradient: use it in the region that made it.
     """
     check_tensor("x", x, None)
     check_width("the last axis of x", x.shape[-1] if x.ndim else 0)

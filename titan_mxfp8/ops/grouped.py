@@ -175,7 +175,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     `a` is [M, K], a tensor or an `MXTensor`; `b` is [E, K, N]; `offs` holds the E group ends as
     int32. Groups may have any size. Rows past the last one give zeros. Returns `a`'s dtype.
     """
-    check_tensor("a", a, "MK")
+    check_tensor("a", a, "MK", mx=True)
     check_tensor("b", b, "EKN")
     check_tensor("offs", offs, "E", (torch.int32,))
     check_devices(a=a, b=b, offs=offs)

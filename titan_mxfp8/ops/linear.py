@@ -28,7 +28,7 @@ def apply_linear(
     options: Options,
     cast: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> Tensor:
-    check_tensor("x", x, None)
+    check_tensor("x", x, None, mx=True)
     check_tensor("weight", weight, "NK")
     N, K = weight.shape
     check_width("the number of input features", K)

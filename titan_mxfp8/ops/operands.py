@@ -29,7 +29,9 @@ def one_group(rows: Tensor) -> Routing:
 
 def grad_to_add_to(weight: Tensor) -> Tensor | None:
     """The `.grad` of a leaf, when the GEMM may add to it in place of autograd."""
-    if torch.compiler.is_compiling() or not weight.is_leaf or weight._backward_hooks:
+    if torch.compiler.is_compiling() or not weight.is_leaf:
+        return None
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:  # they would not be called
         return None
     grad = weight.grad
     plain = type(grad) is Tensor and grad.dtype == torch.float32 and grad.is_contiguous()

@@ -11,7 +11,7 @@ from ..parallel import dispatch
 from ..parallel.all_to_all import check_group
 from ..parallel.dispatch import Pending
 from . import experts
-from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
+from .checks import check_counts, check_devices, check_shape, check_tensor, check_top_k, check_width
 from .experts import Options, Weights
 
 
@@ -65,6 +65,7 @@ def _check(x: Tensor, scores: Tensor | None, ids: Tensor | None, weights: Weight
     if ids is not None and scores is not None:
         check_tensor("scores", scores, "TK")
         check_tensor("expert_ids", ids, "TK", (torch.int64, torch.int32))
+        check_top_k(ids.shape[1])
         check_shape("expert_ids", ids, (T, ids.shape[1]), "x")
         check_shape("scores", scores, (T, ids.shape[1]), "expert_ids")
     check_counts(E, T if ids is None else ids.numel())
@@ -128,5 +129,8 @@ def routed_experts(
     With a `group`, rank r passes experts r * E to (r + 1) * E - 1, and the ids are global.
     Every rank must call this, with any T, and run the backward pass for the same inputs.
     """
+    for name, tensor in (("scores", scores), ("expert_ids", expert_ids), ("w_up", w_up)):
+        if tensor is None:  # which would choose another variant of `apply_experts`
+            raise TypeError(f"{name} must be a tensor, but it is None")
     options = Options(score_before_experts=score_before_experts)
     return apply_experts(x, scores, expert_ids, Weights(w_gate, w_up, w_down), options, group)

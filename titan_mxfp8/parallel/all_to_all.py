@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from ..backends import select
 from ..backends.interface import BLOCK, MX
@@ -68,12 +69,17 @@ def wait(rows: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(rows)
 
 
+def arrived(x: Tensor) -> Tensor:
+    """What a kernel may read. A functional collective returns a wrapper with no memory."""
+    return x.trigger_wait() if isinstance(x, AsyncCollectiveTensor) else x
+
+
 def _exchange_in_mxfp8(x_TD: Tensor, exchange: Exchange) -> MX:
     (T, D), device = x_TD.shape, x_TD.device
     wire = Wire(D)
     bytes_TW = wire.empty(T, device)
     row_T1 = torch.arange(T, dtype=torch.int32, device=device)[:, None]
-    select(device).quantize_into(x_TD, row_T1, MX(*wire.tokens_of(bytes_TW)))
+    select(device).quantize_into(arrived(x_TD), row_T1, MX(*wire.tokens_of(bytes_TW)))
     return MX(*wire.tokens_of(wait(exchange.start(bytes_TW))))
 
 

@@ -16,7 +16,7 @@ from ..backends import select
 from ..backends.interface import MX, Backend
 from ..ops import experts
 from ..ops.experts import Options, Weights
-from .all_to_all import Exchange, Wire, wait
+from .all_to_all import Exchange, Wire, arrived, wait
 
 
 def plan(backend: Backend, ids_TK: Tensor, E: int, P: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +99,7 @@ class _Start(torch.autograd.Function):
         *tensors: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         backend, weights = select(x_TD.device, options.backend), Weights(*tensors)
-        E = weights.down.shape[0]
+        x_TD, ids_TK, E = arrived(x_TD), arrived(ids_TK), weights.down.shape[0]
         row_TK, slot_S, counts_P2 = plan(backend, ids_TK, E, group.size())
         exchange, slots = _agree(counts_P2, group)
         slot_S = slot_S[: sum(exchange.sends)]
@@ -130,7 +130,7 @@ class _Start(torch.autograd.Function):
         row_TK, slot_S, scores_VK, ids_VK, *rest = ctx.saved_tensors
         backend, wire = select(grad_TD.device, ctx.options.backend), ctx.wire
         needs_x, needs_scores, *needs = ctx.needs_input_grad[3:]
-        bytes_VW = wait(ctx.exchange.start(pack(backend, wire, grad_TD, row_TK, slot_S)))
+        bytes_VW = wait(ctx.exchange.start(pack(backend, wire, arrived(grad_TD), row_TK, slot_S)))
         grad_VD, grad_VK, *weight_grads = experts.backward(
             wire.tokens_of(bytes_VW),
             rest[len(needs) :],

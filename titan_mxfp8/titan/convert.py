@@ -18,6 +18,7 @@ from torchtitan.tools.logging import logger
 
 from titan_mxfp8.backends import backend_name
 from titan_mxfp8.backends.interface import BLOCK
+from titan_mxfp8.ops.checks import check_counts, check_top_k
 from titan_mxfp8.ops.experts import Options
 from titan_mxfp8.parallel.all_gather import gather_in_mxfp8
 from titan_mxfp8.titan.linear import MXFP8FeedForward, MXFP8Linear, SharedInput, gains
@@ -99,11 +100,13 @@ class Conversion:
                 f"{type(moe).__name__} of {type(moe.experts).__name__}. Use the standard layer, "
                 f'or add "{fqn}" to mxfp8.exclude.'
             )
-        if moe.router.top_k > moe.router.num_experts:
+        top_k, experts = moe.router.top_k, moe.router.num_experts
+        if top_k > experts:
             raise ValueError(
-                f"{fqn}: top_k is {moe.router.top_k}, but must be at most the number of experts, "
-                f"{moe.router.num_experts}."
+                f"{fqn}: top_k is {top_k}, but must be at most the number of experts, {experts}."
             )
+        check_counts(experts, 0)
+        check_top_k(top_k)
         _, width, hidden = getattr(moe.experts, _EXPERTS[type(moe.experts)].matrices[-1]).shape
         check_size(fqn, "a model width", width)
         check_size(fqn, "a hidden size", hidden, self.experts_tp)

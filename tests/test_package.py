@@ -1,0 +1,71 @@
+"""What holds for the package as a whole: its imports, and its public functions' arguments."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+import titan_mxfp8
+from tests.oracle import layer_inputs
+
+ROOT = Path(titan_mxfp8.__file__).parent
+HOSTS = {"torchtitan", "transformers"}
+# The parts of the package that each folder may import.
+BACKENDS = {"backends", "errors", "resources"}
+OPS = BACKENDS | {"ops", "parallel"}
+LAYERS = {"backends": BACKENDS, "ops": OPS, "parallel": OPS, "titan": OPS | {"titan", "locks"}}
+
+
+def imports(path):
+    package = ".".join(path.parent.relative_to(ROOT.parent).parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from ([*module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_imports_point_one_way(folder):
+    names = [name for path in (ROOT / folder).glob("*.py") for name in imports(path)]
+    assert {name[1] for name in names if name[0] == "titan_mxfp8"} <= LAYERS[folder]
+    assert folder == "titan" or not HOSTS & {name[0] for name in names}
+
+
+def test_the_functions_load_no_trainer_and_no_torchao():
+    code = (
+        "import sys, titan_mxfp8\n"
+        "assert 'torch' not in sys.modules\n"
+        "[getattr(titan_mxfp8, name) for name in titan_mxfp8.__all__ if name != 'convert']\n"
+        "assert not {'torchtitan', 'torchao'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT.parent, check=True)
+
+
+def public_calls():
+    x, splits, offs = torch.ones(4, 32), [4], torch.tensor([4], dtype=torch.int32)
+    return {
+        "quantize": [x],
+        "grouped_mm": [x, torch.ones(1, 32, 32), offs],
+        "linear": [x, torch.ones(32, 32), torch.ones(32)],
+        "routed_experts": layer_inputs("cpu"),
+        "blocked_scales": [x.to(torch.uint8), offs],
+        "a2a_dispatch_mxfp8_fwd_hp_bwd": [x, splits, splits, None],
+        "a2a_combine_hp_fwd_mxfp8_bwd": [x, splits, splits, None],
+    }
+
+
+@pytest.mark.parametrize("name", sorted(set(titan_mxfp8.__all__) - {"convert"}))
+def test_a_wrapper_subclass_is_refused_in_every_place(name):
+    arguments = public_calls()[name]
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor):
+            wrapped = [*arguments[:index], TwoTensor(argument, argument), *arguments[index + 1 :]]
+            with pytest.raises(TypeError, match=r"plain tensor, but it is a TwoTensor.*to_local"):
+                getattr(titan_mxfp8, name)(*wrapped)
