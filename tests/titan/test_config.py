@@ -92,6 +92,10 @@ def test_bf16_removes_only_the_mxfp8_converters():
         ('[model]\nconverters = ["mxfp"]', 'model.converters: "mxfp" .*Did you mean "mxfp8"'),
         ('[training]\ndataset = "wiki"', 'training.dataset: "wiki" is unknown.*files'),
         ('[compile]\ncomponents = ["modle"]', 'compile.components: "modle" is unknown'),
+        (
+            '[model]\nconverters = ["mxfp8"]\n[parallelism]\nexpert_parallel_comm_backend="deepep"',
+            "cannot use DeepEP",
+        ),
         ('[job]\ncustom_config_module = "absent"', "No module named 'absent'"),
     ],
 )

@@ -10,7 +10,8 @@ from torchtitan.hf_datasets.text_datasets import DATASETS
 from torchtitan.protocols import model_converter, train_spec
 
 from titan_mxfp8.errors import UsageError, suggest
-from titan_mxfp8.titan import corpus
+from titan_mxfp8.titan import corpus, stock_mx
+from titan_mxfp8.titan.converter import refuse_deepep
 from titan_mxfp8.titan.flavors import FLAVORS
 
 _DEGREES = {
@@ -42,6 +43,10 @@ def check_values(config: JobConfig) -> None:
     """Refuse numbers out of range, and names that nothing has registered."""
     _check_numbers(config)
     _check_names(config)
+    # Before the model is built, which imports DeepEP and would ask the user to install it.
+    converters = config.model.converters
+    if stock_mx.EXPERTS in converters or ("mxfp8" in converters and config.mxfp8.experts):
+        refuse_deepep(config)
 
 
 def _check_numbers(config: JobConfig) -> None:

@@ -9,12 +9,21 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.models.moe.moe import MoE
 from torchtitan.tools.logging import logger
 
+from titan_mxfp8.errors import UsageError
 from titan_mxfp8.ops.experts import Options
 from titan_mxfp8.titan.convert import Conversion
 from titan_mxfp8.titan.moe import MXFP8MoE
 from titan_mxfp8.titan.options import MXFP8
 
 _SPLIT_BACKWARD_SCHEDULES = ("interleavedzerobubble", "zbvzerobubble", "dualpipev")
+
+
+def refuse_deepep(job_config: JobConfig) -> None:
+    if job_config.parallelism.expert_parallel_comm_backend != "standard":
+        raise UsageError(
+            "MXFP8 experts do their own token exchange, so they cannot use DeepEP. "
+            'Set parallelism.expert_parallel_comm_backend = "standard".'
+        )
 
 
 class MXFP8Converter:
@@ -48,11 +57,8 @@ class MXFP8Converter:
 
     def _refuse_what_is_not_served(self) -> None:
         parallelism = self.job_config.parallelism
-        if self.config.experts and parallelism.expert_parallel_comm_backend != "standard":
-            raise ValueError(
-                "MXFP8 experts do their own token exchange, so they cannot use DeepEP. "
-                'Set parallelism.expert_parallel_comm_backend = "standard".'
-            )
+        if self.config.experts:
+            refuse_deepep(self.job_config)
         if not self.parallel_dims.pp_enabled:
             return
         if schedule := parallelism.pipeline_parallel_schedule_csv:
