@@ -127,7 +127,10 @@ def measure(*options):
     trainer = tiny_trainer(BATCH, "--training.steps=2", *options)
     norms, log = [], trainer.metrics_processor.log
     trainer.metrics_processor.log = lambda *args, **kw: (norms.append(args[3]), log(*args, **kw))
+    parameters = list(trainer.model_parts[0].named_parameters())
     run = losses(trainer)
+    # The norm would hardly show that one parameter has lost its gradient.
+    assert [name for name, p in parameters if not whole(p.grad).any()] == []
     biases = [b for name, b in trainer.model_parts[0].named_buffers() if "expert_bias" in name]
     return run, norms[0], [bias.abs().max().item() for bias in biases]
 
@@ -212,7 +215,7 @@ def refusals():
         (degrees(tp=4), r"layers.1.moe.experts: .* degree 4 cuts 64 to 16. .* \(1, 2\)"),
         (["--model.name=llama3"], "no MoE layer. For a dense model, set mxfp8.linears = true"),
         (["--mxfp8.exclude=layers.7"], '"layers.7" matches no module'),
-        (["--model.name=qwen3", "--parallelism.expert_parallel_comm_backend=deepep"], "DeepEP"),
+        (["--parallelism.expert_parallel_comm_backend=deepep"], "cannot use DeepEP"),
     ]:
         with pytest.raises(UsageError, match=message):
             tiny_trainer(*options)
