@@ -64,7 +64,7 @@ __device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, 
 
 // The outputs take a stripe from each of the `parts` in turn. `plain` may be null.
 template <class In, bool TIE, bool TRANSPOSE>
-__global__ void __cluster_dims__(TIE&& TRANSPOSE ? 4 : 1)
+__global__ void __cluster_dims__(TRANSPOSE ? (TIE ? 4 : 1) : 1)
     __launch_bounds__(WARPS * 32, sizeof(In) == 4 ? 2 : 3)
         cast_weight(const __grid_constant__ Part first, const __grid_constant__ Part second,
                     u32 parts, MX plain, MX transposed, int stripes, int width) {
@@ -75,14 +75,16 @@ __global__ void __cluster_dims__(TIE&& TRANSPOSE ? 4 : 1)
   auto vector = [&](int row, int index) -> uint4& { return exact[row][index ^ row / 16]; };
 
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 across = ceil_div(width, RUN), down = ceil_div(stripes, STRIPES * PEERS),
-      square = blockIdx.x / PEERS;
-  int expert = square / across / down, top = square / across % down * STRIPES * PEERS,
-      left = square % across * RUN;
-  int first_stripe = top + blockIdx.x % PEERS * STRIPES,
-      own_stripes = min(stripes - first_stripe, STRIPES);
+  // The peers cover one square of the weight, each with its own stripes.
+  u32 across = ceil_div(width, RUN), down = ceil_div(stripes, STRIPES * PEERS);
+  u32 square = blockIdx.x / PEERS;
+  int expert = square / across / down;
+  int top = square / across % down * STRIPES * PEERS, left = square % across * RUN;
+  int first_stripe = top + blockIdx.x % PEERS * STRIPES;
+  int own_stripes = min(stripes - first_stripe, STRIPES);
   if (own_stripes <= 0) return;
 
+  // Cast into shared memory.
   int column = left + lane * 16;
 #pragma unroll(sizeof(In) == 1 ? STRIPES : 1)
   for (int s = 0; s < STRIPES; ++s) {
@@ -98,6 +100,7 @@ __global__ void __cluster_dims__(TIE&& TRANSPOSE ? 4 : 1)
   __syncthreads();
   if (TIE && TRANSPOSE) cluster_arrive();  // before any global store, which it would wait for
 
+  // Write `plain`: a warp holds a whole run of each of its rows.
   for (int s = 0; plain.values && s < own_stripes; ++s) {
     u32 own = scales[lane / 2][s], scale = TIE ? warp_max(own) : own;
     if (column >= width) continue;
@@ -112,11 +115,12 @@ __global__ void __cluster_dims__(TIE&& TRANSPOSE ? 4 : 1)
       plain.scales[stripe * plain.scale_stride + column / BLOCK] = scale;
   }
 
+  // Write `transposed`: a thread takes 16 x 16 values, and the peers hold the rest of its run.
   if constexpr (TRANSPOSE) {
     int row = lane % 8 * 16, index = warp * 4 + lane / 8, s = row / BLOCK;
     u32 own = scales[index / 2][s], scale = own;
     if (TIE) {
-      cluster_wait();
+      cluster_wait();  // then read the four stripes' scales of each peer as one word
 #pragma unroll
       for (int peer = 0; peer < PEERS; ++peer)
         if (top + peer * STRIPES < stripes)

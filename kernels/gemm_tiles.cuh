@@ -54,7 +54,7 @@ struct Scheduler {
     }
 
     int band = ceil_div(tiles_down, 2 * ceil_div(tiles_down, BAND)) * 2;  // even, and all alike
-    auto place = [&](int number) {
+    auto place = [&](int number) {                                        // across, then down
       number = min(number, tiles - 1);
       int top = number / (band * tiles_across) * band, height = min(band, tiles_down - top);
       number -= top * tiles_across;
@@ -64,12 +64,7 @@ struct Scheduler {
     int depth = MODE == WEIGHT_GRAD ? end - start : group < problem.groups.count ? problem.k : 0;
     int row = own.y * TILE_M + (MODE == WEIGHT_GRAD ? 0 : start);
     int rows = index < tiles ? min(TILE_M, (MODE == WEIGHT_GRAD ? int(problem.m) : end) - row) : 0;
-    return {group,
-            row,
-            own.x * TILE_N,
-            rows,
-            ceil_div(depth, TILE_K),
-            start,
-            own.x == place(index ^ 1).x};
+    bool shares_b = own.x == place(index ^ 1).x;
+    return {group, row, own.x * TILE_N, rows, ceil_div(depth, TILE_K), start, shares_b};
   }
 };

@@ -100,7 +100,7 @@ __device__ void consume(Shared& shared, const TensorMap& out, const TensorMap& s
 
     int steps = __shfl_sync(ALL_LANES, tile.steps, 0);
     bool idle = steps <= 0 || __shfl_sync(ALL_LANES, tile.rows, 0) <= warp / 4 * 64;
-    if (idle) {
+    if (idle) {  // nothing for this warpgroup to multiply: it only passes the stages on
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) writer.write(sum, chunk, problem);
       if (steps < 0) break;
@@ -116,8 +116,8 @@ __device__ void consume(Shared& shared, const TensorMap& out, const TensorMap& s
       // Lane i fetches the scale of b's i-th 32 columns.
       int blocks_across = problem.n / BLOCK;
       int block = min(tile.column / BLOCK + min(lane, BLOCKS - 1), blocks_across - 1);
-      i64 run = first_run(tile.group, tile.start), a_stride = problem.a.scale_stride,
-          b_stride = problem.b.scale_stride;
+      i64 run = first_run(tile.group, tile.start);
+      i64 a_stride = problem.a.scale_stride, b_stride = problem.b.scale_stride;
       const u8* upper_scale =
           problem.a.scales +
           (MODE == WEIGHT_GRAD ? run * a_stride + upper / BLOCK : upper * a_stride);
@@ -133,12 +133,12 @@ __device__ void consume(Shared& shared, const TensorMap& out, const TensorMap& s
         upper_scale += MODE == WEIGHT_GRAD ? a_stride : RUN / BLOCK, lower_scale += RUN / BLOCK;
         column_scale += MODE == WEIGHT_GRAD ? b_stride : RUN / BLOCK;
 
-        u32 held;
+        u32 held;  // the stage that the tensor cores may still be reading
         float upper_factor, lower_factor, column_factors[BLOCKS];
 #pragma unroll
         for (int step = 0; step < STEPS_PER_RUN; ++step) {
-          if (step ==
-              STEPS_PER_RUN - 1) {  // the scales have arrived, and the tensor cores are busy
+          // By now the scales have arrived, and the tensor cores have work queued.
+          if (step == STEPS_PER_RUN - 1) {
             upper_factor = scale_to_float(upper_byte), lower_factor = scale_to_float(lower_byte);
 #pragma unroll
             for (int i = 0; i < BLOCKS; ++i)
@@ -152,11 +152,14 @@ __device__ void consume(Shared& shared, const TensorMap& out, const TensorMap& s
 #pragma unroll
             for (int k = 0; k < TILE_K / 32; ++k) wgmma(partial, a + 2 * k, b + 2 * k, step || k);
             wgmma_commit();
-            if (step) wgmma_wait<1>(), release(held);
+            if (step) {  // the step before has been read, while this one runs
+              wgmma_wait<1>();
+              release(held);
+            }
             held = ring.stage;
             ring.advance();
           }
-          if (is_first) {
+          if (is_first) {  // `sum` still holds the tile before: write a part of it each step
 #pragma unroll
             for (int chunk = 0; chunk < CHUNKS; ++chunk)
               if (1 + chunk * (STEPS_PER_RUN - 1) / CHUNKS == step)

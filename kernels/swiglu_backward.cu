@@ -10,7 +10,8 @@ __global__ void __launch_bounds__(128)
   RowRun at(hidden);
   if (at.row >= rows) return;
   bool valid = at.column < hidden;
-  float x[16], slopes[2][16], *d = slopes[0], dot = 0;
+  float x[16], dot = 0;                 // x is the hidden units' gradient, then their value
+  float slopes[2][16], *d = slopes[0];  // the pre-activation's gradient, laid out as it is
   load16(x, grad + at.row * hidden + at.column, valid);
   Units units(pre, at, hidden, gating, limit);
 
@@ -44,20 +45,16 @@ __global__ void __launch_bounds__(128)
 #pragma unroll
   for (int i = 0; i < 32; ++i) d[i] *= units.before;
   u32 scales[2] = {scale_of(slopes[0]), scale_of(slopes[1])};
-  if (TIE || GPT_OSS) scales[0] = scales[1] = max(scales[0], scales[1]);
+  if (TIE || GPT_OSS) scales[0] = scales[1] = max(scales[0], scales[1]);  // one run, or one block
+  if (TIE) {  // with two values to a hidden unit, 16 lanes make a run
+#pragma unroll
+    for (int step = 8; step; step /= 2)
+      scales[0] = scales[1] = max(scales[0], __shfl_xor_sync(ALL_LANES, scales[0], step));
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    // With two values to a hidden unit, 16 lanes make a run.
-    if (TIE) {
-#pragma unroll
-      for (int step = 8; step; step /= 2)
-        scales[half] =
-            half ? scales[0] : max(scales[0], __shfl_xor_sync(ALL_LANES, scales[0], step));
-    } else if (!GPT_OSS) {
-      scales[half] = block_max(scales[half]);
-    }
+    scale = TIE || GPT_OSS ? scales[half] : block_max(scales[half]);
     if (valid)
-      store16(grad_pre, at.row, units.columns[half], quantize16(slopes[half], scales[half]),
-              scales[half]);
+      store16(grad_pre, at.row, units.columns[half], quantize16(slopes[half], scale), scale);
   }
 }
