@@ -22,7 +22,7 @@ from .backends.reference import GPT_OSS_ALPHA
 from .ops.checks import check_width
 from .ops.experts import Options, Weights
 from .ops.routed import apply_experts
-from .titan.options import MXFP8
+from .titan.options import MXFP8, matches
 
 # Exact types of w13, w2 and the activation: a subclass, such as LoRA's, computes something else.
 _PLAIN = (GroupedLinear.Config, GroupedLinear.Config, SwiGLU.Config)
@@ -111,12 +111,12 @@ def mxfp8_except(model: Any, *, exclude: Sequence[str], **options: Any) -> Any:
     """An override is not told its module's name, so this one claims the whole model."""
     nodes = list(model.traverse(RoutedExperts.Config))
     for entry in MXFP8(exclude=exclude).exclude:  # type: ignore[arg-type]
-        if not any(f".{entry}." in f".{fqn}." for fqn, *_ in nodes):
+        if not any(matches(fqn, [entry]) for fqn, *_ in nodes):
             raise ValueError(
                 f'exclude: "{entry}" matches no routed experts. An entry is whole dotted parts of '
                 'their name, such as "layers.1".'
             )
     for fqn, config, parent, field in nodes:
-        if not any(f".{entry}." in f".{fqn}." for entry in exclude):
+        if not matches(fqn, exclude):
             setattr(parent, field, mxfp8(config, **options))
     return model

@@ -23,7 +23,7 @@ from titan_mxfp8.ops.experts import Options
 from titan_mxfp8.parallel.all_gather import gather_in_mxfp8
 from titan_mxfp8.titan.linear import MXFP8FeedForward, MXFP8Linear, SharedInput, gains
 from titan_mxfp8.titan.moe import MXFP8GptOssExperts, MXFP8GroupedExperts, MXFP8MoE
-from titan_mxfp8.titan.options import MXFP8
+from titan_mxfp8.titan.options import MXFP8, matches
 from titan_mxfp8.titan.router import Router
 from titan_mxfp8.titan.sharding import check_size
 
@@ -82,7 +82,7 @@ class Conversion:
         if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
             raise ValueError("the model is sharded already. Call convert before any parallelism.")
         for entry in self.config.exclude:
-            if not any(_matches(name, [entry]) for name in self.modules):
+            if not any(matches(name, [entry]) for name in self.modules):
                 raise ValueError(
                     f'mxfp8.exclude: "{entry}" matches no module. An entry is whole dotted parts '
                     'of a module\'s name, such as "layers.1" or "attention.wk".'
@@ -92,7 +92,7 @@ class Conversion:
         moe, fqn = self.modules[name], _experts_name(name)
         if not isinstance(moe, MoE) or isinstance(moe, MXFP8MoE):
             return False
-        if _matches(fqn, self.config.exclude):
+        if matches(fqn, self.config.exclude):
             return False
         if type(moe) not in _MOES or type(moe.experts) not in _EXPERTS:
             raise ValueError(
@@ -114,9 +114,7 @@ class Conversion:
 
     def _takes_linear(self, name: str) -> bool:
         linear, last = self.modules[name], name.rpartition(".")[2]
-        if type(linear) is not nn.Linear or _matches(
-            name, [*_HIGH_PRECISION, *self.config.exclude]
-        ):
+        if type(linear) is not nn.Linear or matches(name, [*_HIGH_PRECISION, *self.config.exclude]):
             return False
         in_cut = self.tp if last in _INPUTS_SHARDED else 1
         out_cut = 1 if last in _INPUTS_SHARDED + _NOT_SHARDED else self.tp
@@ -194,10 +192,6 @@ def _join_linears(parent: Any, options: Options) -> None:
 
 def _experts_name(moe_name: str) -> str:
     return f"{moe_name}.experts".lstrip(".")
-
-
-def _matches(name: str, entries: Iterable[str]) -> bool:
-    return any(entry and f".{entry}." in f".{name}." for entry in entries)
 
 
 def _brief(names: Iterable[str]) -> str:

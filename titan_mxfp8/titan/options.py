@@ -1,5 +1,6 @@
 """The `[mxfp8]` section of a config, which is also the options of `convert`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
@@ -33,6 +34,11 @@ class MXFP8:
             value = getattr(self, option.name)
             if rule := _broken_rule(value, option.type):
                 raise ValueError(f"mxfp8.{option.name} is {value!r}, but must be {rule}.")
+
+
+def matches(name: str, entries: Iterable[str]) -> bool:
+    """The rule of `exclude`: an entry is whole dotted parts of a module's name."""
+    return any(entry and f".{entry}." in f".{name}." for entry in entries)
 
 
 def _broken_rule(value: Any, hint: Any) -> str | None:
