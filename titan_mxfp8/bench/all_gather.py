@@ -9,15 +9,11 @@ from ..backends import select
 from ..backends.interface import MX
 from ..backends.reference import dequantize
 from ..parallel.all_gather import cast_shard
-from .ceilings import copy_rate
+from .ceilings import copy_rate, nbytes
 from .section import LAYERS, OURS, Row, Settings, Shape, race, relative_error
 from .training import normal
 
 RANKS = (2, 8)
-
-
-def _nbytes(x: Tensor | MX) -> int:
-    return x.values.nbytes + x.scales.nbytes if isinstance(x, MX) else x.nbytes
 
 
 def _race(
@@ -29,7 +25,7 @@ def _race(
         return relative_error([dequantize(result) if isinstance(result, MX) else result], [weight])
 
     def figures(step: partial, ms: float) -> Row:
-        rate = (_nbytes(step.args[0]) + _nbytes(step())) / ms / 1e9
+        rate = nbytes(step.args[0], step()) / ms / 1e9
         return {
             "TB/s": rate,
             "% of copy": 100 * rate / copy_rate(settings.device, settings.seconds),

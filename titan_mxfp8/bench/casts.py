@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends import select
 from ..backends.interface import BLOCK, MX
 from ..backends.reference import dequantize
-from .ceilings import copy_rate
+from .ceilings import copy_rate, nbytes
 from .section import LAYERS, OURS, Row, Settings, Shape, race, relative_error
 from .training import compiled, normal
 
@@ -27,7 +27,7 @@ def _race(settings: Settings, case: str, cast: Callable[[Tensor], MX], x: Tensor
         return relative_error([dequantize(MX(values, scales.view(torch.uint8)))], [x])
 
     def figures(step: Callable[[], MX], ms: float) -> Row:
-        rate = (x.nbytes + sum(part.nbytes for part in step())) / ms / 1e9
+        rate = nbytes(x, step()) / ms / 1e9
         return {"TB/s": rate, "% of copy": 100 * rate / ceiling}
 
     torch.compiler.reset()

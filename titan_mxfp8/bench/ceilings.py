@@ -3,9 +3,15 @@
 from functools import cache, partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .timing import milliseconds
 from .training import normal
+
+
+def nbytes(*operands: object) -> int:
+    """The size of all the tensors in `operands`, however they are nested."""
+    return sum(leaf.nbytes for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor))
 
 
 @cache

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..backends import select
 from ..backends.interface import Backend
 from .arms import Layer
-from .ceilings import copy_rate, fp8_rate
+from .ceilings import copy_rate, fp8_rate, nbytes
 from .gemm import is_gemm
 from .section import LAYERS, TOLERANCE, Row, Settings, Shape, relative_error
 from .timing import launches, repeats_in
@@ -28,10 +26,6 @@ class Call(NamedTuple):
     nbytes: int  # the least that its kernels, but for a GEMM, must read and write
 
 
-def _nbytes(*operands: Any) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(operands) if isinstance(leaf, Tensor))
-
-
 def _describe(method: str, args: Any, kwargs: Any, result: Any) -> Call:
     if method == "matmul":
         (R, N), C = result.shape, args[0].values.shape[1]
@@ -42,8 +36,8 @@ def _describe(method: str, args: Any, kwargs: Any, result: Any) -> Call:
     if method == "weight_grad":
         a, b, routing = args[:3]
         R, N, C = len(routing.slot_R), a.values.shape[1], b.values.shape[1]
-        return Call(f"weight gradient, {N} x {C}", 2 * R * N * C, _nbytes(a, b) + R * (N + C))
-    return Call(method, 0, _nbytes(args, kwargs, result))
+        return Call(f"weight gradient, {N} x {C}", 2 * R * N * C, nbytes(a, b) + R * (N + C))
+    return Call(method, 0, nbytes(args, kwargs, result))
 
 
 @contextmanager
