@@ -10,6 +10,10 @@ def error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+def assert_same(these, those):
+    assert all(torch.equal(*pair) for pair in zip(these, those, strict=True))
+
+
 def torchao_cast(x):
     """Values and scale bytes."""
     from torchao.prototype.mx_formats.config import ScaleCalculationMode

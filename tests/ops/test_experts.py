@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.oracle import PlainMXFP8, error, layer_inputs, moe, with_grads
+from tests.oracle import PlainMXFP8, assert_same, error, layer_inputs, moe, with_grads
 from titan_mxfp8 import routed_experts
 from titan_mxfp8.ops.experts import Options, Weights
 from titan_mxfp8.ops.routed import apply_experts
@@ -12,10 +12,6 @@ from titan_mxfp8.ops.routed import apply_experts
 
 def layer(**options):
     return lambda x, scores, ids, *w: apply_experts(x, scores, ids, Weights(*w), Options(**options))
-
-
-def assert_same(these, those):
-    assert all(torch.equal(*pair) for pair in zip(these, those, strict=True))
 
 
 def assert_no_worse_than_plain_mxfp8(function, oracle, make_inputs):

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from tests.oracle import error, rounded, with_grads
+from tests.oracle import assert_same, error, rounded, with_grads
 from titan_mxfp8 import grouped_mm, quantize
 
 DISTRIBUTIONS = {
@@ -43,10 +43,6 @@ def assert_accurate(inputs):
     errors = [error(*pair) for pair in zip(results, exact(*inputs), strict=True)]
     assert all(e < 5e-3 for e in errors), errors
     return results
-
-
-def assert_same(these, those):
-    assert all(torch.equal(*pair) for pair in zip(these, those, strict=True))
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
