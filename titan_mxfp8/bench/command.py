@@ -28,6 +28,7 @@ SECTIONS = {  # each is a module of this package
     "gpt_oss": "the gpt-oss layer, forward and backward",
     "sweep": "the layer away from its usual shape, forward and backward",
     "transformers": "the Qwen3-MoE block of Transformers, forward and backward",
+    "calls": "each public function, eager, with its backward pass; all-to-alls on one rank",
 }
 DEFAULT_SECTIONS = ("layer", "kernels", "gemm", "casts")
 SHAPES = {shape.name: shape for shape in (*LAYERS, GPT_OSS, TINY)}
