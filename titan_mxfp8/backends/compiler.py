@@ -1,5 +1,6 @@
 """Compiles kernels/ with NVRTC, which needs no GPU, and caches the results on disk by content."""
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -60,7 +61,7 @@ def cached_cubin(kernel: str, arch: str) -> bytes:
     """A cache file is a cubin and its SHA-256, so that a damaged one is compiled again."""
     inputs = (kernel, arch, OPTIONS, checked(nvrtc.nvrtcVersion()), _sources(kernel))
     path = cache_folder() / hashlib.sha256(repr(inputs).encode()).hexdigest()
-    if os.access(path, os.R_OK):
+    with contextlib.suppress(OSError):  # missing or unreadable
         stored = path.read_bytes()
         if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
             return stored[:-32]
