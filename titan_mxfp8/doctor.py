@@ -4,11 +4,6 @@ import argparse
 import platform
 from importlib import import_module, metadata
 
-import torch
-
-from . import backends
-from .backends.self_check import TOLERANCE, SelfCheckError, verify
-
 PACKAGES = ("titan-mxfp8", "torch", "torchtitan", "torchao", "triton")
 
 
@@ -22,6 +17,13 @@ def _version(package: str) -> str:
 
 def main(argv: list[str]) -> int:
     argparse.ArgumentParser(prog="titan-mxfp8 doctor", description=__doc__).parse_args(argv)
+
+    # torch takes seconds to import, which --help is spared.
+    import torch
+
+    from . import backends
+    from .backends.self_check import TOLERANCE, SelfCheckError, verify
+
     has_gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
     _show("GPU", torch.cuda.get_device_name(device) if has_gpu else "none that torch can see")
