@@ -8,7 +8,7 @@ import pytest
 
 from tests.worlds import TINY
 from titan_mxfp8 import cli
-from titan_mxfp8.titan.config import find_config
+from titan_mxfp8.resources import find_config
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

@@ -5,6 +5,7 @@ import os
 
 from titan_mxfp8 import ranks
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.resources import find_config
 
 
 def main(argv: list[str]) -> int:
@@ -21,6 +22,7 @@ def main(argv: list[str]) -> int:
     source = overrides.pop(0) if overrides and not overrides[0].startswith("-") else "demo"
     if options.nproc < 1:
         raise UsageError(f"--nproc is {options.nproc}. Give a number of ranks, 1 or more.")
+    find_config(source)  # refuses a missing file before anything slow
     if options.nproc > 1 and "LOCAL_RANK" not in os.environ:
         return ranks.spawn(options.nproc, ["train", *argv])
 

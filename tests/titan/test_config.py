@@ -2,8 +2,9 @@ import pytest
 
 from titan_mxfp8 import resources
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.resources import find_config
 from titan_mxfp8.titan.checks import check_world
-from titan_mxfp8.titan.config import find_config, load_config
+from titan_mxfp8.titan.config import load_config
 
 DEMO = find_config("demo").read_text()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from titan_mxfp8.errors import UsageError
 from titan_mxfp8.locks import claim
+from titan_mxfp8.resources import find_config
 
 if TYPE_CHECKING:
     from .report import Report
@@ -82,6 +83,7 @@ def _from_config(options: argparse.Namespace, rest: list[str], tolerance: float)
             setattr(options, name, default)
         elif not 1 <= count <= 1000:
             raise UsageError(f"--{name} is {count}. Give a number from 1 to 1000.")
+    find_config(rest[0])  # refuses a missing file before anything slow
 
     # TorchTitan takes seconds to import, which --help and --runs are spared.
     from . import report, schedule

@@ -18,7 +18,7 @@ from titan_mxfp8 import resources
 from titan_mxfp8.errors import UsageError
 from titan_mxfp8.titan import corpus
 from titan_mxfp8.titan.checks import check_world
-from titan_mxfp8.titan.config import MXFP8_CONVERTERS, find_config, load_config
+from titan_mxfp8.titan.config import MXFP8_CONVERTERS, load_config
 
 from .runs import BASELINE, CONTROL
 from .store import RunFolder, Spec
@@ -58,7 +58,7 @@ def make_plan(
     for chunk in _inputs(load_config(source, shared)):
         inputs.update(hashlib.sha256(chunk).digest())
 
-    path, first_seed = find_config(source), config.debug.seed or 0
+    path, first_seed = resources.find_config(source), config.debug.seed or 0
     toml = path.read_text(encoding="utf-8-sig")
     out = out or Path(config.job.dump_folder, "compare")
     folders: dict[str, list[RunFolder]] = {}

@@ -16,8 +16,8 @@ from typing import Any, Literal
 import tomli
 from torchtitan.config import ConfigManager, JobConfig
 
-from titan_mxfp8 import resources
 from titan_mxfp8.errors import UsageError, suggest
+from titan_mxfp8.resources import find_config
 from titan_mxfp8.titan import stock_mx
 from titan_mxfp8.titan.checks import check_values
 
@@ -64,19 +64,6 @@ def load_config(
     config.job.custom_config_module = config.job.custom_config_module or PLUGIN
     config.model.hf_assets_path = config.model.tokenizer_path or config.model.hf_assets_path
     return config
-
-
-def find_config(source: str | Path) -> Path:
-    """The file `source`, or else the shipped config of that name."""
-    if Path(source).is_file():
-        return Path(source)
-    shipped = {path.stem: path for path in resources.folder("train_configs").glob("*.toml")}
-    if str(source) not in shipped:
-        raise UsageError(
-            f"there is no config file {source}. Give the path of a TOML file, or the name of a "
-            f"shipped config: {', '.join(sorted(shipped))}."
-        )
-    return shipped[str(source)]
 
 
 def _custom_module(table: dict[str, Any]) -> str:
