@@ -32,7 +32,7 @@ struct Place {
 template <int UNIT, int LEAST>
 __device__ inline Place locate(const Groups& groups, int length, int tile) {
   int lane = threadIdx.x % 32, passed = 0;
-  Place place = {.group = -1, .tiles = 1};
+  Place place = {-1, 0, 1, 0, 0};
   for (int base = 0; base < groups.count && __any_sync(ALL_LANES, tile >= passed); base += 32) {
     int start = 0, end = 0, tiles = 0;
     if (base + lane < groups.count) {

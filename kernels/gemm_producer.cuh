@@ -1,119 +1,178 @@
-// The grouped GEMM's ring of stages in shared memory, and the role that fills it.
+// The grouped GEMM's shared memory, and the roles that fill it.
+//
+// Beside busy tensor cores, a warp runs one instruction in about six cycles, and a stage lasts 768.
+// So each job has warps of its own: one schedules tiles, one starts TMA loads, and four gather.
 #pragma once
 #include "gemm_tiles.cuh"
 #include "ptx.cuh"
 
-constexpr int STAGES = 5, CONSUMER_WARPS = 8, PRODUCER_WARPS = 4;
-constexpr int WARP_ROWS = TILE_M / CONSUMER_WARPS;
+constexpr int STAGES = 5, QUEUED = 4;
+constexpr int CONSUMER_WARPS = 8, WARP_ROWS = TILE_M / CONSUMER_WARPS;
+constexpr int SCHEDULER_WARP = 8, LOADER_WARP = 9, GATHER_THREADS = 128;
+
+// The barriers of a ring of buffers.
+template <int SLOTS>
+struct Ring {
+  u64 full[SLOTS], empty[SLOTS];
+
+  __device__ void init(int writers, int readers) {
+    if (threadIdx.x >= SLOTS) return;
+    barrier_init(shared_address(&full[threadIdx.x]), writers);
+    barrier_init(shared_address(&empty[threadIdx.x]), readers);
+  }
+};
+
+// One role's place in a ring.
+template <int SLOTS>
+struct Cursor {
+  Ring<SLOTS>& ring;
+  u32 slot = 0, phase = 0;
+
+  __device__ u32 full() const { return shared_address(&ring.full[slot]); }
+  __device__ u32 empty() const { return shared_address(&ring.empty[slot]); }
+  __device__ void wait_full() const { barrier_wait(full(), phase); }
+  __device__ void wait_empty() const { barrier_wait(empty(), phase ^ 1); }
+  __device__ void advance() {
+    if (++slot == SLOTS) slot = 0, phase ^= 1;
+  }
+  __device__ void pop() { barrier_arrive(empty()), advance(); }
+};
 
 struct alignas(1024) Shared {
   u8 a[STAGES][TILE_M * TILE_K];
   u8 b[STAGES][TILE_N * TILE_K];
   u8 out[CONSUMER_WARPS][WARP_ROWS * 128];
-  Tile tile;  // this and its rows' tokens are ready with the tile's first stage
-  int tokens[TILE_M];
-  u64 full[STAGES], gathered[STAGES], empty[STAGES], tile_read;
-};
-
-struct Ring {
-  u32 stage = 0, phase = 0;
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
+  Tile tiles[QUEUED];
+  // The tokens to gather: those of a tile's rows, or for a weight gradient those of one run.
+  alignas(16) int tokens[QUEUED][RUN];
+  Ring<STAGES> stage_ring;
+  Ring<QUEUED> tile_ring, run_ring;
 };
 
 // Where a byte lies among rows of 128, in what TMA and wgmma know as the 128-byte swizzle.
 __device__ inline int swizzled(int row, int byte) { return row * 128 + (byte ^ row % 8 * 16); }
 
-// TMA cannot gather. So each producer warp copies 32 rows of a tile, eight lanes to a row.
-// While the tensor cores run, any trip to shared memory is slow, a shuffle included. So the
-// addresses are worked out once a tile, and the eight copies of a step go out back to back.
-struct Gather {
-  const u8* sources[8];
-  int lane = threadIdx.x % 32, byte = lane % 8 * 16, real = 0;
+// Where a box starts so that only its first `count` rows are moved, and the next group's are safe.
+// In a map of rows, axes 1 and 3 both step by one row, so a late start on the first clips the box.
+// CLIP steps along axis 2 make up for that start, by wrapping around the address space.
+__device__ inline int4 clipped(int column, int row, int count) {
+  constexpr int CLIP = 1 << 30;
+  return {column, CLIP - count, CLIP, row + count};
+}
 
-  // Lane i gives the token of the warp's row i, or -1 past the group's end.
-  __device__ void aim(const Problem& problem, int token) {
+template <Mode MODE, bool GATHER>
+__device__ void schedule(Shared& shared, const Problem& problem) {
+  int lane = threadIdx.x % 32;
+  Scheduler<MODE> scheduler{problem};
+  Cursor<QUEUED> tiles{shared.tile_ring}, runs{shared.run_ring};
+  Tile tile;
+  do {
+    tile = scheduler.next();
+    tiles.wait_empty();
+    if (lane == 0) shared.tiles[tiles.slot] = tile;
+    if (GATHER && !is_grad(MODE) && tile.depth > 0) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      int source = __shfl_sync(ALL_LANES, token, i * 4 + lane / 8);
-      sources[i] = problem.a.values + (byte - TILE_K) + u64(u32(source)) * u32(problem.k);
-      real += source >= 0;
+      for (int row = lane; row < TILE_M + lane; row += 32) {  // rows past the end repeat the last
+        u32 slot = __ldg(problem.sources + tile.row + min(row, max(tile.rows - 1, 0)));
+        shared.tokens[tiles.slot][token_place(row)] = slot / u32(problem.top_k);
+      }
     }
-  }
+    barrier_arrive(tiles.full());
+    tiles.advance();
 
-  __device__ void copy_step(const Problem& problem, u32 rows, int k) {
-    u32 to[2] = {rows + swizzled(lane / 8, byte), rows + swizzled(lane / 8 + 4, byte)};
-    int count = k + byte < int(problem.k) ? real : 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      // Adds 128, as `parts` is 1. After a plain add, ptxas splits the address over unpaired
-      // registers, and each copy then waits for the one before to give up a shared pair.
-      asm("mad.wide.u32 %0, %1, 128, %0;" : "+l"(sources[i]) : "r"(u32(problem.parts)));
-      copy_async(to[i % 2] + i / 2 * 8 * TILE_K, sources[i], i < count);
+    const int* tokens = problem.sources + i64(first_panel(tile.group, tile.start)) * PANEL;
+#pragma unroll 1
+    for (int k = 0; GATHER && is_grad(MODE) && k < tile.depth; k += RUN, runs.advance()) {
+      u32 bytes = ceil_div(min(tile.depth - k, RUN), PANEL) * PANEL * sizeof(int);
+      runs.wait_empty();
+      if (!elect()) continue;
+      barrier_arrive_expecting(runs.full(), bytes);
+      tma_copy(shared_address(shared.tokens[runs.slot]), tokens + k, bytes, runs.full());
     }
-  }
-};
+  } while (tile.depth >= 0);
+}
 
-// Starts the TMA loads of one step. A pair that shares b loads half of it each, for both.
-template <Mode MODE>
-__device__ void load_step(Shared& shared, u32 stage, const TensorMap& a, const TensorMap& b,
-                          const Tile& tile, int step) {
+// A pair of blocks that shares b loads half of it each, for both.
+template <Mode MODE, bool GATHER>
+__device__ void load(Shared& shared, const TensorMap& a, const TensorMap& b) {
   constexpr int HALF = TILE_N / 2;
-  u32 full = shared_address(&shared.full[stage]);
-  int k = step * TILE_K, panel = first_panel(tile.group, tile.start) + step;
-  int3 a_at = MODE == WEIGHT_GRAD ? int3{0, tile.row, panel} : int3{k, tile.row, 0};
-  if (MODE != GATHER) tma_load(shared_address(shared.a[stage]), a, a_at, full);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    int column = tile.column + half * HALF;
-    int3 at = MODE == WEIGHT_GRAD ? int3{0, column, panel} : int3{k, column, tile.group};
-    u32 to = shared_address(shared.b[stage] + half * HALF * TILE_K);
-    if (!tile.shares_b) tma_load(to, b, at, full);
-    else if (half == blockIdx.x % 2) tma_load_for_pair(to, b, at, full);
+  Cursor<STAGES> stages{shared.stage_ring};
+  for (Cursor<QUEUED> tiles{shared.tile_ring};; tiles.pop()) {
+    tiles.wait_full();
+    Tile tile = shared.tiles[tiles.slot];
+    if (tile.depth < 0) return;
+    int panel = first_panel(tile.group, tile.start);
+#pragma unroll 1
+    for (int k = 0; k < tile.depth; k += TILE_K, ++panel, stages.advance()) {
+      // Both blocks' consumers release a stage, because either loader may write to both.
+      stages.wait_empty();
+      if (!elect()) continue;
+      barrier_arrive_expecting(stages.full(), (GATHER ? TILE_N : TILE_M + TILE_N) * TILE_K);
+      auto b_at = [&](int half) {
+        int column = tile.column + half * HALF;
+        return is_grad(MODE) ? int4{0, column, panel, 0} : int4{k, column, tile.group, 0};
+      };
+      u32 to = shared_address(shared.b[stages.slot]), half = blockIdx.x % 2;
+      if (tile.shares_b) {
+        tma_load_for_pair(to + half * HALF * TILE_K, b, b_at(half), stages.full());
+      } else {
+        tma_load(to, b, b_at(0), stages.full());
+        tma_load(to + HALF * TILE_K, b, b_at(1), stages.full());
+      }
+      int4 a_at = is_grad(MODE) ? clipped(tile.row, tile.start + k, min(tile.depth - k, TILE_K))
+                                : clipped(k, tile.row, tile.rows);
+      if (!GATHER) tma_load(shared_address(shared.a[stages.slot]), a, a_at, stages.full());
+    }
   }
 }
 
-// One thread's work, or for GATHER a whole warpgroup's. A tile with no steps still takes a stage.
+// TMA cannot gather. So eight lanes copy each row of a stage, and a thread takes every 16th row.
 template <Mode MODE>
-__device__ void produce(Shared& shared, const TensorMap& a, const TensorMap& b,
-                        const Problem& problem) {
-  constexpr int TMA_BYTES = (MODE == GATHER ? TILE_N : TILE_M + TILE_N) * TILE_K;
-  int thread = threadIdx.x - CONSUMER_WARPS * 32, lane = thread % 32;
-  Scheduler<MODE> scheduler{problem};
-  Ring ring;
+__device__ void gather(Shared& shared, const Problem& problem) {
+  int thread = threadIdx.x % GATHER_THREADS, row = thread / 8, byte = thread % 8 * 16;
+  u32 width = problem.a.value_stride;
+  Cursor<STAGES> stages{shared.stage_ring};
+  Cursor<QUEUED> runs{shared.run_ring};
 
-  Tile tile;
-  u32 tile_phase = 0;
-  do {
-    tile = scheduler.next();
-    int token = -1;
-    if (MODE == GATHER && tile.steps > 0 && thread < tile.rows)
-      token = __ldg(problem.slot_of + tile.row + thread) / u32(problem.top_k);
-    Gather gather;
-    if (MODE == GATHER) gather.aim(problem, token);
-    barrier_wait(shared_address(&shared.tile_read), tile_phase ^= 1);
-
-#pragma unroll 1
-    for (int step = 0; step < max(tile.steps, 1); ++step, ring.advance()) {
-      // Both blocks' consumers release a stage, because either producer may write to both.
-      barrier_wait(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
-      u32 full = shared_address(&shared.full[ring.stage]);
-      if (MODE == GATHER) {
-        if (step == 0) shared.tokens[thread] = token;
-        __syncwarp();
-        if (lane == 0 && thread) barrier_arrive(full);
-      }
-      if (thread == 0) {
-        if (step == 0) shared.tile = tile;
-        barrier_arrive_expecting(full, tile.steps > 0 ? TMA_BYTES : 0);
-        if (tile.steps > 0) load_step<MODE>(shared, ring.stage, a, b, tile, step);
-      }
-      if (MODE == GATHER) {
-        u32 rows = shared_address(shared.a[ring.stage] + (thread - lane) * TILE_K);
-        gather.copy_step(problem, rows, step * TILE_K);
-        barrier_arrive_after_copies(shared_address(&shared.gathered[ring.stage]));
-      }
+  const u8* sources[8];
+  auto aim = [&](const int* tokens, u32 column) {
+    const u8* base = problem.a.values + column;
+    asm("" : "+l"(base));  // or its terms are added to each address
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      uint4 four = load_shared(shared_address(tokens + token_place(row + i * 16)));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sources[i + j] = base + multiply_wide((&four.x)[j], width);
     }
-  } while (tile.steps >= 0);
+  };
+  auto copy = [&](int offset, int rows, bool valid) {
+    stages.wait_empty();
+    u32 to = shared_address(shared.a[stages.slot]) + swizzled(row, byte);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      copy_async(to + i * 16 * 128, sources[i] + offset, valid && i * 16 < rows);
+    barrier_arrive_after_copies(stages.full());
+    stages.advance();
+  };
+
+  for (Cursor<QUEUED> tiles{shared.tile_ring};; tiles.pop()) {
+    tiles.wait_full();
+    int depth = uniform(shared.tiles[tiles.slot].depth);
+    int rows = uniform(shared.tiles[tiles.slot].rows);
+    u32 column = shared.tiles[tiles.slot].row + byte;
+    if (depth < 0) return;
+#pragma unroll 1
+    for (int run = 0; run < depth; run += RUN) {
+      if (is_grad(MODE)) runs.wait_full();
+      else aim(shared.tokens[tiles.slot], run + byte);
+#pragma unroll
+      for (int k = 0; k < RUN; k += TILE_K) {
+        if (run + k >= depth) break;
+        if (is_grad(MODE))
+          aim(shared.tokens[runs.slot] + k, column), copy(0, PANEL, column < width);
+        else copy(k, rows, run + k + byte < width);
+      }
+      if (is_grad(MODE)) runs.pop();
+    }
+  }
 }

@@ -2,12 +2,15 @@
 #pragma once
 #include "groups.cuh"
 
-// out = a @ b.T for each group, with K the contraction:
-//   ROWS         a is rows [M, K], grouped along M;  b is weights [groups, N, K]
-//   GATHER       the same, but a holds tokens, and each row is read from its token
-//   SCATTER      the same, but each token has one row, which is written to that token in out
-//   WEIGHT_GRAD  a and b are transposed rows, grouped along K;  out is [groups, M, N]
-enum Mode { ROWS, GATHER, SCATTER, WEIGHT_GRAD };
+// For each group, with K the contraction:
+//   ROWS          out = a @ b.T, for rows a [M, K] grouped along M and weights b [groups, N, K]
+//   SCATTER       the same, but each token has one row, which is written to that token in out
+//   GRAD          out [groups, M, N] = a.T @ b, for rows a [K, M] grouped along K, and b in panels
+//   FLIPPED_GRAD  the same, but out is [groups, N, M]
+// With GATHER, a holds tokens, and each row is read from its token.
+enum Mode { ROWS, SCATTER, GRAD, FLIPPED_GRAD };
+
+__device__ constexpr bool is_grad(Mode mode) { return mode == GRAD || mode == FLIPPED_GRAD; }
 
 // An accumulator and an fp32 sum of 64 x 192 are the most that fits a warpgroup's registers.
 constexpr int TILE_M = 128, TILE_N = 192, TILE_K = PANEL;
@@ -16,19 +19,19 @@ struct Problem {
   Groups groups;
   i64 m, n, k;
   MX a, b;
-  const int* slot_of;
+  const int* sources;  // each row's slot, or for a weight gradient the tokens of panels.cuh
   i64 top_k;
   u8* out;
-  // WEIGHT_GRAD deals its rows to one or two outputs, 32 at a time.
+  // FLIPPED_GRAD deals its rows to one or two outputs, 32 at a time.
   i64 parts, rows_per_group, accumulate;
 };
 
 struct alignas(16) Tile {
   int group, row, column;
-  int rows;       // how many are real; 0 for the filler that completes a pair
-  int steps;      // along K; 0 gives a tile of zeros, and -1 ends the kernel
-  int start;      // the group's first row
-  bool shares_b;  // with the other block of the pair
+  int rows;      // how many are real; 0 for the filler that completes a pair
+  int depth;     // along K; 0 gives a tile of zeros, and -1 ends the kernel
+  int start;     // the group's first row
+  int shares_b;  // with the other block of the pair
 };
 
 // Tiles are numbered group by group, and the two blocks of a cluster take neighbouring numbers.
@@ -44,12 +47,12 @@ struct Scheduler {
   __device__ Tile next() {
     int tiles_across = ceil_div(problem.n, TILE_N);
     // The rows past the last group are one more group, with nothing to multiply.
-    int last_group = problem.groups.count - (MODE == WEIGHT_GRAD);
+    int last_group = problem.groups.count - is_grad(MODE);
     for (index += gridDim.x; index >= tiles + tiles % 2;) {
-      if (group == last_group) return {.steps = -1};
+      if (group == last_group) return {0, 0, 0, 0, -1, 0, 0};
       index -= tiles + tiles % 2, ++group, start = end;
       end = group < problem.groups.count ? problem.groups.end(group) : problem.m;
-      tiles_down = ceil_div(MODE == WEIGHT_GRAD ? problem.m : end - start, TILE_M);
+      tiles_down = ceil_div(is_grad(MODE) ? problem.m : end - start, TILE_M);
       tiles = tiles_down * tiles_across;
     }
 
@@ -61,10 +64,10 @@ struct Scheduler {
       return int2{number / height, top + number % height};
     };
     int2 own = place(index);
-    int depth = MODE == WEIGHT_GRAD ? end - start : group < problem.groups.count ? problem.k : 0;
-    int row = own.y * TILE_M + (MODE == WEIGHT_GRAD ? 0 : start);
-    int rows = index < tiles ? min(TILE_M, (MODE == WEIGHT_GRAD ? int(problem.m) : end) - row) : 0;
+    int depth = is_grad(MODE) ? end - start : group < problem.groups.count ? problem.k : 0;
+    int row = own.y * TILE_M + (is_grad(MODE) ? 0 : start);
+    int rows = index < tiles ? min(TILE_M, (is_grad(MODE) ? int(problem.m) : end) - row) : 0;
     bool shares_b = own.x == place(index ^ 1).x;
-    return {group, row, own.x * TILE_N, rows, ceil_div(depth, TILE_K), start, shares_b};
+    return {group, row, own.x * TILE_N, rows, depth, start, shares_b};
   }
 };

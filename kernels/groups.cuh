@@ -1,8 +1,8 @@
 // Groups of consecutive rows, and where each lies in a transposed operand.
 //
-// A transposed operand is [panels, columns, 128]: 128 rows to a panel, so that a GEMM stage is one
-// contiguous read. Its scales are [runs, columns / 32]. Every group starts a new panel and a new
-// run. Leaving one spare per group gives each start a closed form, with no prefix sum.
+// That operand is cut into panels of 128 rows, and has one scale for each run of 512. Every group
+// starts a new panel and a new run. Leaving one spare per group gives each start a closed form,
+// with no prefix sum.
 #pragma once
 #include "mx.cuh"
 
@@ -24,6 +24,9 @@ struct Groups {
     return low;
   }
 };
+
+// Where a row's token lies in a list of 128, so that a gathering thread reads four at once.
+__device__ inline u32 token_place(u32 row) { return row / 64 * 64 + row % 16 * 4 + row / 16 % 4; }
 
 __device__ inline int first_panel(int group, int start) { return start / PANEL + group; }
 __device__ inline int first_run(int group, int start) { return start / RUN + group; }

@@ -46,16 +46,19 @@ __device__ inline float max_nan(float a, float b) {
   return a;
 }
 
-// The smallest power of two not below amax / 448, as e8m0.
+// The smallest power of two not below amax / 448, as e8m0, for x times `factor`.
 template <int N>
-__device__ inline u32 scale_of(const float (&x)[N]) {
+__device__ inline u32 scale_of(const float (&x)[N], float factor = 1) {
   float amax = 0;
 #pragma unroll
   for (int i = 0; i < N; ++i) amax = max_nan(amax, fabsf(x[i]));
   // 448 is 1.75 * 2^8, so a mantissa above 1.75 must carry into the exponent.
-  u32 bits = __float_as_uint(amax);
+  u32 bits = __float_as_uint(amax * fabsf(factor));
   return bits >= 0x7f800000 ? NAN_SCALE : max(int((bits + 0x1fffff) >> 23) - 8, 0);
 }
+
+// Tells the compiler that the whole warp agrees, so that the value needs no register of each lane.
+__device__ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // Neighbouring lanes hold the two halves of a block.
 __device__ inline u32 block_max(u32 scale) {
@@ -95,8 +98,11 @@ __device__ inline void load16(float* x, const T* from, bool valid) {
   for (int i = 0; i < 16; ++i) x[i] = element<T>(&vectors[0].x, i);
 }
 
-__device__ inline uint4 quantize16(const float* x, u32 scale) {
+// Of x times `factor`.
+__device__ inline uint4 quantize16(const float* x, u32 scale, float factor = 1) {
   float inverse = __uint_as_float(scale == NAN_SCALE ? 0x7fffffff : (254 - scale) << 23);
+  // This overflows only where x is under 2^-119, and zero times Inf would be NaN.
+  inverse = copysignf(min_nan(inverse * fabsf(factor), 0x1.fp127f), factor);
   uint4 out;
 #pragma unroll
   for (int i = 0; i < 4; ++i, x += 4)
@@ -110,7 +116,8 @@ __device__ inline uint4 quantize16(const float* x, u32 scale) {
 }
 
 // The same values under another scale. Exact unless one falls below e4m3's normal range.
-// The scale may drop by 15 at most, which is fp16's largest exponent.
+// The scale may drop by MAX_DROP at most, which is within fp16's exponents.
+constexpr int MAX_DROP = 14;
 __device__ inline uint4 rescale16(uint4 values, int from, int to) {
   u32 factor;
   asm("cvt.rn.f16x2.f32 %0, %1, %1;"

@@ -10,6 +10,13 @@ __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Added to an address, this is one instruction. The same product in C++ takes up to three.
+__device__ inline u64 multiply_wide(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 // Arriving publishes this thread's writes to the cluster, unless it is RELAXED.
 template <bool RELAXED = false>
 __device__ inline void cluster_arrive() {
@@ -35,6 +42,11 @@ __device__ inline void grow_registers() {
 template <int COUNT>
 __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Barrier 0 belongs to __syncthreads.
+__device__ inline void warpgroup_sync(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
 __device__ inline void barrier_init(u32 barrier, u32 arrivals) {
@@ -71,6 +83,10 @@ __device__ inline void copy_async(u32 to, const void* from, bool valid) {
                : "memory");
 }
 
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Arrives at the same barrier in block `rank` of the cluster.
 __device__ inline void barrier_arrive_at(u32 barrier, u32 rank) {
   asm volatile(
@@ -85,37 +101,54 @@ __device__ inline void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ inline void tma_load(u32 to, const TensorMap& map, int3 at, u32 barrier) {
+// True in one lane of the warp. Unlike a test of the lane, it lets TMA's operands stay uniform.
+__device__ inline bool elect() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+__device__ inline void tma_copy(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
       : "memory");
 }
 
-// Fills the same address, and signals the same barrier, in both blocks of a pair.
-__device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int3 at, u32 barrier) {
+// Give all four coordinates: NVRTC 13.0 can leave one undefined that an initializer omits.
+__device__ inline void tma_load(u32 to, const TensorMap& map, int4 at, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"((unsigned short)0b11)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+      : "memory");
+}
+
+constexpr u64 EVICT_FIRST = 0x12f0000000000000;
+
+// Fills the same address, and signals the same barrier, in both blocks of a pair.
+__device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int4 at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"((unsigned short)0b11)
       : "memory");
 }
 
 // A plain store leaves the L2 cache first, so that it does not push out the operands.
-__device__ inline void tma_store(const TensorMap& map, int3 at, u32 from, bool add) {
-  constexpr u64 EVICT_FIRST = 0x12f0000000000000;
+__device__ inline void tma_store(const TensorMap& map, int4 at, u32 from, bool add) {
   if (add)
     asm volatile(
-        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::
-            "l"(&map),
-        "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+        "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group"
+        " [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
         : "memory");
   else
     asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
-            "l"(&map),
-        "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(EVICT_FIRST)
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from), "l"(EVICT_FIRST)
         : "memory");
   asm volatile("cp.async.bulk.commit_group;");
 }
@@ -130,6 +163,20 @@ __device__ inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
                "r"(b), "r"(c), "r"(d)
                : "memory");
+}
+
+// The same shape, read so that each lane gets two rows of one column, not two columns of one row.
+__device__ inline uint4 load_matrices_transposed(u32 from) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
+}
+
+__device__ inline void store_word(u32 to, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
 __device__ inline void store_pair(u32 to, float a, float b) {
@@ -166,23 +213,36 @@ __device__ inline void pin(float (&d)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+// Stops the compiler from moving their computation below `wgmma_begin`.
+__device__ inline void pin(uint4& a) {
+  asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
+}
+
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define ACCUMULATORS(i)                                                                      \
   FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), \
       FOUR(i + 28)
 
+#define WGMMA                                                                        \
+  "wgmma.mma_async.sync.aligned.m64n192k32.f32.e4m3.e4m3 "                           \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"           \
+  " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31," \
+  " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
+  " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63," \
+  " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79," \
+  " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
+
 // d = a @ b.T, plus d if `add`, for 64 rows of a and 32 values of the contraction.
 __device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %98, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n192k32.f32.e4m3.e4m3 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
-      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
-      " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-      " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63,"
-      " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79,"
-      " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
-      " %96, %97, add, 1, 1; }"
-      : ACCUMULATORS(0), ACCUMULATORS(32), ACCUMULATORS(64)
-      : "l"(a), "l"(b), "r"(int(add)));
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %98, 0;\n" WGMMA "%96, %97, add, 1, 1; }"
+               : ACCUMULATORS(0), ACCUMULATORS(32), ACCUMULATORS(64)
+               : "l"(a), "l"(b), "r"(int(add)));
+}
+
+// The same with a in registers, which stay in use until the wait.
+__device__ inline void wgmma(float (&d)[96], uint4 a, u64 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %101, 0;\n" WGMMA
+               "{%96, %97, %98, %99}, %100, add, 1, 1; }"
+               : ACCUMULATORS(0), ACCUMULATORS(32), ACCUMULATORS(64)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));
 }

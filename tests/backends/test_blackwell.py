@@ -50,7 +50,8 @@ def test_the_weight_gradient_gets_exact_column_blocks(backend, gemm, T, E, width
     tokens[T // 2, 5], tokens[0, -32:] = torch.inf, 0
     tokens, rows = backend.rows(tokens), backend.rows(tokens[routing.slot_R // 2])
     out = torch.empty(E, width, width)
-    backend.weight_grad(tokens if gather else rows, rows, routing, [out], gather=(gather, False))
+    a, routing = (tokens, routing) if gather else (rows, Routing(routing.offs_E))
+    backend.weight_grad(a, rows, routing, [out])
 
     (values, _, scales, _), offs = gemm.call_args.args, gemm.call_args.kwargs["offs"]
     groups = [dequantize(rows)[a:b].T for a, b in pairwise([0, *routing.offs_E.tolist()])]
@@ -85,8 +86,12 @@ def test_swiglu_gives_each_block_its_own_scale(backend, before, limit):
     routing, H = backend.route(torch.randint(4, (50, 3)), 4), 800
     gating = Gating(torch.rand(50, 3), before, limit, limit and torch.randn(4, 2 * H))
     arguments = spread(150, H), spread(150, 2 * H, octaves=2), routing, gating
-    ours = backend.swiglu(*arguments[1:]), *backend.swiglu_backward(*arguments)
-    right = reference.swiglu(*arguments[1:]), *reference.swiglu_backward(*arguments)
+    partners = (backend.rows(spread(50, 32)),) * 2
+    ours, right = (
+        [b.swiglu(*arguments[1:]), *grads.factors, grads.scores_TK, grads.bias_E2H]
+        for b in (backend, reference)
+        for grads in [b.swiglu_backward(*arguments, partners)]
+    )
     for index in range(3):  # the fast sigmoid flips a few roundings
         assert (ours[index].scales != right[index].scales).float().mean() < 1e-3
         assert error(ours[index].values.float(), right[index].values.float()) < 2e-2

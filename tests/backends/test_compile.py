@@ -21,17 +21,21 @@ def common(tie):
         *instances("cast_columns", FLOATS),
         *instances("cast_weight", [*FLOATS, "e4m3"], tie, BOOLS),
         *instances("route", ["int", "i64"], BOOLS),
-        *instances("swiglu", BOOLS, tie),
-        *instances("swiglu_backward", BOOLS, tie),
+        *instances("swiglu", BOOLS, BOOLS, tie),
+        *instances("swiglu_backward", BOOLS, BOOLS, tie),
         *instances("combine", FLOATS),
         "group_sum",
+        "sum_scores",
     ]
 
 
-GEMMS = instances("grouped_gemm", ["ROWS", "GATHER", "SCATTER", "WEIGHT_GRAD"], FLOATS)
+GEMMS = [
+    *instances("grouped_gemm", ["ROWS", "GRAD", "FLIPPED_GRAD"], BOOLS, FLOATS),
+    *instances("grouped_gemm", ["SCATTER"], ["false"], FLOATS),
+]
 BLOCKED = [*instances("blocked_scales", BOOLS), "blocked_transpose", "clear_tail"]
 KERNELS = {
-    "sm_90a": [*common(BOOLS), *instances("transpose", BOOLS), *GEMMS, *BLOCKED],
+    "sm_90a": [*common(BOOLS), "transpose", *GEMMS, *BLOCKED],
     "sm_100a": [*common(["false"]), *BLOCKED],
     "sm_103a": [*common(["false"]), *BLOCKED],
 }

@@ -27,9 +27,9 @@ def spread(*shape, octaves=12, dtype=torch.bfloat16):
     return (torch.randn(shape) * exponents.exp2().repeat_interleave(32, -1)).to(dtype)
 
 
-def tied(x):
-    """The reference's answer for `x` with the scales of each 512 values tied."""
-    runs = [run.amax(-1, keepdim=True).expand_as(run) for run in x.scales.split(16, -1)]
+def tied(x, length=512):
+    """The reference's answer for `x` with the scales of each `length` values tied."""
+    runs = [run.amax(-1, keepdim=True).expand_as(run) for run in x.scales.split(length // 32, -1)]
     scales = torch.cat(runs, -1)
     factors = dequantize(MX(torch.ones_like(x.values), scales))
     return MX((dequantize(x) / factors).to(x.values.dtype), scales)
@@ -49,16 +49,16 @@ def test_route(hopper, T, K, E):
     assert_equal(hopper.route(ids, E, kept), reference.route(ids, E, kept))
 
 
-@pytest.mark.parametrize("width", [32, 544, 1408])
+@pytest.mark.parametrize("width", [32, 544, 1408, 8192, 17440])
 def test_rows(hopper, width):
     x, ids = spread(77, width), torch.randint(-1, 5, (77, 3))
     routing = reference.route(ids, 5, int((ids >= 0).sum()))
     exact = reference.quantize(x)
-    assert_equal(hopper.rows(x), tied(exact))
-    assert_equal(hopper.rows(exact), tied(exact))
+    assert_equal(hopper.rows(x), tied(exact, width))
+    assert_equal(hopper.rows(exact), tied(exact, width))
 
     expected = reference.quantize(x[routing.slot_R // 3])
-    wire = torch.zeros(len(expected.values), width + 64, dtype=torch.uint8)
+    wire = torch.zeros(len(expected.values), width + width // 512 * 16 + 64, dtype=torch.uint8)
     out = MX(wire[:, :width].view(torch.float8_e4m3fn), wire[:, width : width + width // 32])
     hopper.quantize_into(x, routing.row_TK, out)
     assert_equal(out, expected)
@@ -79,29 +79,51 @@ def test_weights_do_not_depend_on_where_they_are_cast(hopper, shape, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("N", "C"), [(64, 32), (448, 1120)])
-def test_gemms(hopper, N, C, dtype):
+def test_matmul(hopper, N, C, dtype):
     offs = torch.tensor([1, 1, 130, 775, 792], dtype=torch.int32)
     a, grad = (hopper.rows(spread(800, n, octaves=3)) for n in (C, N))
     weights = hopper.weight([spread(5, N, C, octaves=3)], transposed=True)
     for left, w in zip((a, grad), weights, strict=True):
         assert error(*(b.matmul(left, w, Routing(offs), dtype) for b in (hopper, reference))) < 3e-3
-    for parts in (1, 2):
-        outs = torch.full((2, 5, parts, N // parts, C), torch.nan, dtype=dtype)
-        for backend, out in zip((hopper, reference), outs, strict=True):
-            backend.weight_grad(grad, a, Routing(offs), out.unbind(1))
-        assert error(*outs) < 3e-3
 
 
-def test_gemms_gather_tokens(hopper):
-    routing = hopper.route(torch.randint(3, (500, 4)), 3)
-    a, b = (hopper.rows(spread(500, n, octaves=3)) for n in (96, 672))
+def weight_grads(hopper, a, bs, routing, parts, dtype, accumulate=False):
+    """Ours and the reference's, each from its own `b`. No parts: not flipped."""
+    E, N, C = len(routing.offs_E), a.values.shape[1], bs[1].values.shape[1]
+    shape = (parts, C // parts, N) if parts else (1, N, C)
+    outs = torch.full((2, E, *shape), 1.0 if accumulate else torch.nan, dtype=dtype)
+    for backend, b, out in zip((hopper, reference), bs, outs, strict=True):
+        backend.weight_grad(a, b, routing, out.unbind(1), flip=parts > 0, accumulate=accumulate)
+    return outs
+
+
+@pytest.mark.parametrize("parts", [0, 1, 2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("N", "C"), [(32, 64), (1120, 448)])
+def test_weight_grads(hopper, N, C, dtype, parts):
+    offs = torch.tensor([1, 1, 130, 775, 792], dtype=torch.int32)
+    a, b = (hopper.rows(spread(800, n, octaves=3)) for n in (N, C))
+    assert error(*weight_grads(hopper, a, (b, b), Routing(offs), parts, dtype)) < 3e-3
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 4, 7])
+def test_gemms_gather_tokens(hopper, top_k):
+    routing = hopper.route(torch.randint(3, (500, top_k)), 3)
+    a = hopper.rows(spread(500, 672, octaves=3))
+    b = hopper.rows(spread(500 * top_k, 320, octaves=3))
     (w,) = hopper.weight([spread(3, 416, 672, octaves=3)])
-    pair = (x.matmul(b, w, routing, torch.bfloat16, gather=True) for x in (hopper, reference))
+    pair = (x.matmul(a, w, routing, torch.bfloat16, gather=True) for x in (hopper, reference))
     assert error(*pair) < 3e-3
-    outs = torch.ones(2, 3, 96, 672)
-    for backend, out in zip((hopper, reference), outs, strict=True):
-        backend.weight_grad(a, b, routing, [out], gather=(True, True), accumulate=True)
-    assert error(*outs) < 3e-3
+    for parts in range(3):
+        assert error(*weight_grads(hopper, a, (b, b), routing, parts, torch.float32, True)) < 3e-3
+
+
+def test_a_weight_grad_keeps_rows_whose_magnitudes_cancel(hopper):
+    factors = torch.randint(-60, 61, (700, 1)).exp2()
+    a, b = hopper.rows(torch.randn(700, 96) * factors), hopper.rows(torch.randn(700, 64) / factors)
+    out = torch.empty(1, 96, 64)
+    hopper.weight_grad(a, b, Routing(torch.tensor([700], dtype=torch.int32)), [out])
+    assert error(out[0], dequantize(a).double().T @ dequantize(b).double()) < 3e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -115,20 +137,24 @@ def test_gemm_scatters_rows(hopper, dtype):
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize("limit", [None, 1.5])
 def test_swiglu_and_combine(hopper, before, limit):
-    T, K, E, H = 50, 3, 4, 800
+    T, K, E, H = 900, 3, 4, 800
     ids = torch.randint(-1, E, (T, K))
+    ids[70:][ids[70:] == 1] = 2  # groups of under one panel, and of more than two runs
     routing = hopper.route(ids, E, R := int((ids >= 0).sum()))
     gating = Gating(torch.rand(T, K), before, limit, limit and torch.randn(E, 2 * H))
-    pre, grad = torch.randn(R, 2 * H).bfloat16(), torch.randn(R, H).bfloat16()
+    pre, grad = torch.randn(R, 2 * H).bfloat16(), spread(R, H, octaves=2)
+    partners = tuple(hopper.rows(spread(T, 64, octaves=3)) for _ in range(2))
+    hidden = [b.swiglu(pre, routing, gating) for b in (hopper, reference)]
     ours, right = (
-        [b.swiglu(pre, routing, gating), *b.swiglu_backward(grad, pre, routing, gating)]
-        for b in (hopper, reference)
+        b.swiglu_backward(grad, pre, routing, gating, partners) for b in (hopper, reference)
     )
-    for a, b in zip(ours[:3], right, strict=False):
+    for a, b in (hidden, (ours.pre_R2H, right.pre_R2H)):
         assert error(dequantize(a), dequantize(b)) < 2e-3  # the fast sigmoid flips a few roundings
-    for operand in ours[:3]:
-        assert torch.equal(operand.scales, tied(operand).scales)
-    assert error(ours[3], right[3]) < 1e-5
-    assert limit is None or error(ours[4], right[4]) < 3e-3
+        assert torch.equal(a.scales, tied(a).scales)
+    for a, *bs in zip(partners, ours.factors, right.factors, strict=True):
+        assert error(*weight_grads(hopper, a, bs, routing, 0, torch.float32)) < 2e-3
+    assert error(ours.scores_TK, right.scores_TK) < 1e-5
+    assert limit is None or error(ours.bias_E2H, right.bias_E2H) < 3e-3
+    assert_equal(hopper.swiglu_backward(grad, pre, routing, gating, None).pre_R2H, ours.pre_R2H)
     for dtype in (torch.bfloat16, torch.float32):
         assert torch.equal(*(b.combine(grad, routing.row_TK, dtype) for b in (hopper, reference)))

@@ -11,7 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import cuda
-from .cuda import ceil_div, combine, matrix, quantize, quantize_into, quantize_weight, route
+from .cuda import (
+    PANEL,
+    ceil_div,
+    combine,
+    groups,
+    matrix,
+    quantize,
+    quantize_into,
+    quantize_weight,
+    route,
+)
 from .driver import launch
 from .interface import BLOCK, MX, Routing
 from .layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
@@ -22,7 +32,6 @@ weight = partial(cuda.weight, tie=False)
 swiglu = partial(cuda.swiglu, tie=False)
 swiglu_backward = partial(cuda.swiglu_backward, tie=False)
 
-PANEL = TILE_COLUMNS * BLOCK
 MAX_GROUPS = 1024  # PyTorch prepares each group in one thread of a single block
 
 
@@ -35,13 +44,13 @@ def blocked(scales: Tensor, offs: Tensor | None, along_k: bool, *, tiles: bool =
         return out
     matrices, flat = batch[0] if batch else 1, scales.flatten(0, -2)
     flat = flat if flat.stride(1) == 1 else flat.contiguous()
-    groups = (None, matrices, height) if offs is None else (offs, len(offs), 0)
-    column_tiles = ceil_div(columns, TILE_COLUMNS) + (groups[1] if along_k else 0)
+    pieces = (None, matrices, height) if offs is None else groups(offs)
+    column_tiles = ceil_div(columns, TILE_COLUMNS) + (pieces[1] if along_k else 0)
     row_tiles = out.numel() // (TILE_ROWS * TILE_COLUMNS * column_tiles)
     launch(
         "blocked_scales",
         (along_k,),
-        *(flat, flat.stride(0), 5 if tiles else 0, groups, matrices * height, columns),
+        *(flat, flat.stride(0), 5 if tiles else 0, pieces, matrices * height, columns),
         *(out, row_tiles, column_tiles),
         device=out.device,
         blocks=row_tiles * ceil_div(column_tiles, 32),
@@ -60,7 +69,7 @@ def _transpose(x: MX, routing: Routing, gather: bool) -> tuple[MX, Tensor]:
     launch(
         "blocked_transpose",
         (),
-        *(matrix(x), (offs_E, len(offs_E), 0), slot_R, routing.top_k, R, width),
+        *(matrix(x), groups(offs_E), slot_R, routing.top_k, R, width),
         *(*out, padded_E, panels),
         device=scales.device,
         blocks=panels * ceil_div(width, 512),
@@ -103,24 +112,23 @@ def matmul(
     a = MX(values, blocked(a_RC.scales, offs_E, along_k=False))
     b = MX(w_ENC.values, blocked(w_ENC.scales, None, along_k=False, tiles=True))
     out_RN = _gemm(a, b, offs_E)
-    launch("clear_tail", (), out_RN, (offs_E, E, 0), R, N // 8, device=values.device, blocks=512)
+    launch("clear_tail", (), out_RN, groups(offs_E), R, N // 8, device=values.device, blocks=512)
     if scatter and routing.row_TK is not None:
         return combine(out_RN, routing.row_TK, dtype)
     return out_RN[:R].to(dtype, copy=True) if R < E else out_RN.to(dtype)
 
 
 def weight_grad(
-    a_RN: MX,
+    a_TN: MX,
     b_RC: MX,
     routing: Routing,
-    out_ENC: Sequence[Tensor],
+    outs: Sequence[Tensor],
     *,
-    gather: tuple[bool, bool] = (False, False),
+    flip: bool = False,
     accumulate: bool = False,
 ) -> None:
-    a, padded_E = _transpose(a_RN, routing, gather[0])
-    b, _ = _transpose(b_RC, routing, gather[1])
-    stripes = _gemm(a, b, padded_E).unflatten(1, (-1, len(out_ENC), BLOCK))
-    for out, grad in zip(out_ENC, stripes.unbind(2), strict=True):
+    (a, padded_E), (b, _) = _transpose(a_TN, routing, True), _transpose(b_RC, routing, False)
+    joined = _gemm(b, a, padded_E) if flip else _gemm(a, b, padded_E)
+    for out, grad in zip(outs, joined.unflatten(1, (-1, len(outs), BLOCK)).unbind(2), strict=True):
         target = out.unflatten(1, (-1, BLOCK))
         (target.add_ if accumulate else target.copy_)(grad)

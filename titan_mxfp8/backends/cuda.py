@@ -15,6 +15,25 @@ from .driver import launch
 from .interface import BLOCK, MX, Gating, Routing, SwigluGrads
 
 RUN = 512
+PANEL = 128
+
+
+class Panels(MX):
+    """The transposed operand of Hopper's weight gradient; panels.cuh has its layout."""
+
+    tokens: Tensor | None
+
+    @classmethod
+    def for_rows(cls, R: int, widths: Sequence[int], routing: Routing) -> list["Panels"]:
+        """One for each width. They share their list of tokens."""
+        new, E = routing.offs_E.new_empty, routing.offs_E.shape[0]
+        tokens = None if routing.slot_R is None else new(R // PANEL + E, PANEL)
+        outs = []
+        for width in widths:
+            values = new(R // PANEL + E, width, PANEL, dtype=torch.float8_e4m3fn)
+            outs.append(cls(values, new(R // RUN + E, width // BLOCK, dtype=torch.uint8)))
+            outs[-1].tokens = tokens
+        return outs
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -31,35 +50,47 @@ def _aligned(x: Tensor) -> Tensor:
     return x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def readable(x: Tensor | MX) -> Tensor | MX:
+def _readable(x: Tensor | MX) -> Tensor | MX:
     if isinstance(x, Tensor):
         return _aligned(x)
     return MX(_aligned(x.values), x.scales if x.scales.stride(-1) == 1 else x.scales.contiguous())
 
 
-def matrix(x: Tensor | MX) -> tuple[Any, ...]:
+def matrix(x: Tensor | MX | None) -> tuple[Any, ...]:
     """The `MX` struct of mx.cuh."""
+    if x is None:
+        return 0, 0, 0, 0
     if isinstance(x, Tensor):
         return x, None, x.stride(-2), 0
     return x.values, x.scales, x.values.stride(-2), x.scales.stride(-2)
+
+
+def groups(offs_E: Tensor) -> tuple[Any, ...]:
+    """The `Groups` struct of groups.cuh."""
+    return offs_E, offs_E.shape[0], 0
 
 
 def _data(x: Tensor | MX) -> Tensor:
     return x if isinstance(x, Tensor) else x.values
 
 
-def _row_grid(x_RC: Tensor, warps: int = 8) -> dict[str, Any]:
+def _row_grid(x_RC: Tensor) -> dict[str, Any]:
     """One warp for each run of each row."""
-    blocks = ceil_div(x_RC.shape[0] * ceil_div(x_RC.shape[1], RUN), warps)
-    return {"device": x_RC.device, "blocks": blocks, "threads": 32 * warps}
+    blocks = ceil_div(x_RC.shape[0] * ceil_div(x_RC.shape[1], RUN), 8)
+    return {"device": x_RC.device, "blocks": blocks}
 
 
 def scatter_rows(x_TD: Tensor | MX, row_TK: Tensor | None, out_RD: MX, tie: bool = False) -> None:
     """Casts each token, unless it is MXFP8 already, and writes it to each of its rows."""
-    x_TD = readable(x_TD)
+    x_TD = _readable(x_TD)
     data, top_k = _data(x_TD), 1 if row_TK is None else row_TK.shape[1]
-    arguments = matrix(x_TD), matrix(out_RD), row_TK, top_k, *data.shape
-    launch("cast_rows", (data.dtype, tie), *arguments, **_row_grid(data))
+    T, D = data.shape
+    runs = ceil_div(D, RUN)
+    warps = ceil_div(runs, ceil_div(runs, 16))  # the fewest that need no more turns than 16 would
+    arguments = matrix(x_TD), matrix(out_RD), row_TK, top_k, D
+    launch(
+        "cast_rows", (data.dtype, tie), *arguments, device=data.device, blocks=T, threads=32 * warps
+    )
 
 
 def quantize(x: Tensor) -> MX:
@@ -89,7 +120,7 @@ def rows(x_RC: Tensor | MX, *, tie: bool) -> MX:
 
 def _part(w_ENC: Tensor | MX) -> tuple[Any, ...]:
     """The `Part` struct of cast_weight.cu."""
-    w_ENC = readable(w_ENC)
+    w_ENC = _readable(w_ENC)
     scale_stride = w_ENC.scales.stride(0) if isinstance(w_ENC, MX) else 0
     return *matrix(w_ENC), _data(w_ENC).stride(0), scale_stride
 
@@ -111,7 +142,7 @@ def weight(
         "cast_weight",
         (first.dtype, tie, transposed),
         *(parts[0], parts[-1], len(parts)),
-        *(matrix(out) if out else (0, 0, 0, 0) for out in outs),
+        *map(matrix, outs),
         *(N // BLOCK, C),
         device=first.device,
         blocks=E * ceil_div(N, height * peers) * peers * ceil_div(C, RUN),
@@ -148,8 +179,7 @@ def route(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Rout
 def _gating(routing: Routing, gating: Gating) -> tuple[Any, ...]:
     """The `Gating` struct of swiglu.cuh, and the limit."""
     bias = None if gating.bias_E2H is None else _aligned(gating.bias_E2H)
-    groups = routing.offs_E, len(routing.offs_E), 0
-    struct = gating.scores_TK, routing.slot_R, gating.score_before, bias, *groups
+    struct = gating.scores_TK, routing.slot_R, bias, *groups(routing.offs_E)
     return struct, float(gating.limit or 0)
 
 
@@ -157,33 +187,59 @@ def swiglu(pre_R2H: Tensor, routing: Routing, gating: Gating, *, tie: bool) -> M
     R, H = len(pre_R2H), pre_R2H.shape[1] // 2
     out_RH = MX.empty((R, H), pre_R2H.device)
     arguments = pre_R2H, *_gating(routing, gating), matrix(out_RH), R, H
-    launch("swiglu", (gating.limit is not None, tie), *arguments, **_row_grid(out_RH.values))
+    launch(
+        "swiglu",
+        (gating.limit is not None, gating.score_before, tie),
+        *arguments,
+        **_row_grid(out_RH.values),
+    )
     return out_RH
 
 
 def swiglu_backward(
-    grad_RH: Tensor, pre_R2H: Tensor, routing: Routing, gating: Gating, *, tie: bool
+    grad_RH: Tensor,
+    pre_R2H: Tensor,
+    routing: Routing,
+    gating: Gating,
+    partners_TD: tuple[MX, MX] | None,
+    *,
+    tie: bool,
 ) -> SwigluGrads:
-    (R, H), device = grad_RH.shape, grad_RH.device
-    grad_R2H, hidden_RH = MX.empty((R, 2 * H), device), MX.empty((R, H), device)
-    scores = biased_R2H = bias_E2H = None
-    if gating.scores_TK is not None:  # dropped slots stay zero
-        scores = gating.scores_TK.new_zeros(*gating.scores_TK.shape, ceil_div(H, RUN))
+    (R, H), device, E = grad_RH.shape, grad_RH.device, routing.offs_E.shape[0]
+    grad_R2H, pieces = MX.empty((R, 2 * H), device), ceil_div(2 * H, RUN)
+    factors: tuple[MX, MX] | None = None
+    hidden_RH = tokens = terms = scores_TK = biased_R2H = bias_E2H = None
+    operands: tuple[MX | None, ...] = (None,) * 4
+    if partners_TD and tie:
+        first, second = Panels.for_rows(R, (2 * H, H), routing)
+        factors, operands, tokens = (first, second), (*partners_TD, first, second), first.tokens
+    elif partners_TD:
+        factors = grad_R2H, (hidden_RH := MX.empty((R, H), device))
+    if gating.scores_TK is not None:
+        terms, scores_TK = gating.scores_TK.new_empty(pieces, R), torch.empty_like(gating.scores_TK)
     if gating.bias_E2H is not None:
         biased_R2H, bias_E2H = torch.empty_like(pre_R2H), torch.empty_like(gating.bias_E2H)
     launch(
         "swiglu_backward",
-        (gating.limit is not None, tie),
+        (gating.limit is not None, gating.score_before, tie),
         *(grad_RH, pre_R2H, *_gating(routing, gating)),
-        *(matrix(grad_R2H), matrix(hidden_RH), scores, biased_R2H, R, H),
-        **_row_grid(grad_RH, warps=4),
+        (*matrix(grad_R2H), *matrix(hidden_RH), terms, R, biased_R2H),
+        *((*sum(map(matrix, operands), ()), tokens), routing.top_k, H),
+        device=device,
+        blocks=(R // RUN + E) * pieces * 8,
+        threads=128,
+        shared=52 * 1024,
     )
+    if scores_TK is not None:
+        slots = scores_TK.numel()
+        sums = terms, routing.row_TK, scores_TK, slots, R, pieces
+        launch("sum_scores", (), *sums, device=device, blocks=ceil_div(slots, 256))
     if bias_E2H is not None:
-        arguments = biased_R2H, (routing.offs_E, len(bias_E2H), 0), bias_E2H, 2 * H
+        arguments = biased_R2H, groups(routing.offs_E), bias_E2H, 2 * H
         launch(
             "group_sum", (), *arguments, device=device, blocks=bias_E2H.numel() // 64, threads=512
         )
-    return SwigluGrads(grad_R2H, hidden_RH, None if scores is None else scores.sum(2), bias_E2H)
+    return SwigluGrads(grad_R2H, factors, scores_TK, bias_E2H)
 
 
 def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:

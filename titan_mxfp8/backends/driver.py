@@ -49,7 +49,7 @@ def _function(
     module = checked(driver.cuModuleLoadData(cached_cubin(kernel, f"sm_{major}{minor}a")))
     (function,) = checked(driver.cuModuleEnumerateFunctions(1, module))
     checked(driver.cuFuncLoad(function))
-    if large_shared:  # a kernel has to ask for more than 48 KiB
+    if large_shared:  # a kernel has to ask for more than 48 KiB, its static arrays included
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(function, attribute, large_shared))
     return function
@@ -87,7 +87,7 @@ def launch(
     pointers = array("Q", [base + start for start in starts])
     index = device.index
     with _context(index):
-        function = _function(index, name, constants, shared if shared > 48 * 1024 else 0)
+        function = _function(index, name, constants, shared if shared > 32 * 1024 else 0)
         stream = torch._C._cuda_getCurrentRawStream(index)
         shape = (blocks, 1, 1, threads, 1, 1)
         checked(
@@ -100,23 +100,23 @@ def tensor_map(
     device: torch.device,
     address: int,
     item_size: int,
-    sizes: tuple[int, int, int],
-    byte_strides: tuple[int, int],
-    box_rows: int,
+    sizes: tuple[int, int, int, int],
+    byte_strides: tuple[int, int, int],
+    box: tuple[int, int],
 ) -> tuple[int, ...]:
-    """A TMA map, innermost axis first, whose box is `box_rows` swizzled rows of 128 bytes."""
+    """A TMA map, innermost axis first, whose box is swizzled lines of 128 bytes."""
     with _context(device.index):
         encoded = checked(
             driver.cuTensorMapEncodeTiled(
                 getattr(
                     driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_TYPES[item_size]}"
                 ),
-                3,
+                4,
                 address,
                 [driver.cuuint64_t(size) for size in sizes],
                 [driver.cuuint64_t(stride) for stride in byte_strides],
-                [driver.cuuint32_t(size) for size in (128 // item_size, box_rows, 1)],
-                [driver.cuuint32_t(1)] * 3,
+                [driver.cuuint32_t(size) for size in (128 // item_size, *box, 1)],
+                [driver.cuuint32_t(1)] * 4,
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

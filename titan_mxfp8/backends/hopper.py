@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 
 from . import cuda
-from .cuda import RUN, ceil_div, combine, matrix, quantize, quantize_into, quantize_weight, route
+from .cuda import (
+    Panels,
+    ceil_div,
+    combine,
+    groups,
+    matrix,
+    quantize,
+    quantize_into,
+    quantize_weight,
+    route,
+)
 from .driver import launch, tensor_map
 from .interface import BLOCK, MX, Routing
 
@@ -21,45 +31,50 @@ weight = partial(cuda.weight, tie=True)
 swiglu = partial(cuda.swiglu, tie=True)
 swiglu_backward = partial(cuda.swiglu_backward, tie=True)
 
-PANEL = TILE_M = 128
-TILE_N = 192
+TILE_M, TILE_N = 128, 192
 WARP_ROWS = 16
+CLIP = 2**30
 SHARED_MEMORY = 227 * 1024
 
 
-def _transpose(x: MX, routing: Routing, gather: bool) -> MX:
-    """Grouped rows in the layout of groups.cuh."""
-    (count, width), E = x.values.shape, routing.offs_E.shape[0]
-    slot_R = routing.slot_R if gather else None
-    count = count if slot_R is None else slot_R.shape[0]
-    panels, runs, pieces = count // PANEL + E, count // RUN + E, ceil_div(width, 128)
-    # Whole rows at once suit the memory best. But where a token has several rows, a narrow strip
-    # of all tokens stays in the L2 cache from one to the next.
-    across = min(pieces, 4) if gather and routing.top_k > 1 else pieces
-    out = MX(x.values.new_empty(panels, width, PANEL), x.scales.new_empty(runs, width // BLOCK))
+def _transpose(x_RC: MX, partner: MX, routing: Routing) -> Panels:
+    R, C = x_RC.values.shape
+    (out,) = Panels.for_rows(R, [C], routing)
     launch(
         "transpose",
-        (slot_R is not None,),
-        *(matrix(x), (routing.offs_E, E, 0), slot_R, routing.top_k, *out, runs, across, width),
-        device=x.values.device,
-        blocks=runs * ceil_div(pieces, across) * across,
+        (),
+        *(matrix(x_RC), matrix(partner), groups(routing.offs_E), routing.slot_R, routing.top_k),
+        *(matrix(out), out.tokens, C),
+        device=out.values.device,
+        blocks=out.scales.shape[0] * ceil_div(C, 128),
     )
     return out
 
 
-def _operand_map(values: Tensor, box_rows: int) -> tuple[int, ...]:
-    """For contiguous rows, weights or panels. Reads past an edge give zeros."""
-    *batch, height, width = values.shape
-    sizes, strides = (width, height, batch[0] if batch else 1), (width, width * height)
-    return tensor_map(values.device, values.data_ptr(), 1, sizes, strides, box_rows)
+def _rows_map(x: Tensor, box_rows: int) -> tuple[int, ...]:
+    """A map whose boxes can be cut at any row; see `clipped` in gemm_producer.cuh."""
+    (height, width), size = x.shape, x.itemsize
+    sizes, line = (width, CLIP, CLIP + 1, height + 1), width * size
+    strides = line, 2**64 // CLIP - line, line
+    return tensor_map(x.device, x.data_ptr(), size, sizes, strides, (box_rows, 1))
 
 
-def _output_map(out: Tensor, height: int) -> tuple[int, ...]:
-    """Element (x, y, z) is in row y + z - 16, which lets the kernel clip a store at any row."""
-    size, width = out.element_size(), out.shape[-1]
-    address = out.data_ptr() - WARP_ROWS * width * size
-    sizes, strides = (width, WARP_ROWS, height + 1), (width * size, width * size)
-    return tensor_map(out.device, address, size, sizes, strides, WARP_ROWS)
+def _right_map(values: Tensor) -> tuple[int, ...]:
+    """For weights or panels. Reads past an edge give zeros."""
+    count, height, width = values.shape
+    sizes, strides = (width, height, count, 1), (width, width * height, width)
+    return tensor_map(values.device, values.data_ptr(), 1, sizes, strides, (TILE_N // 2, 1))
+
+
+def _grad_map(out: Tensor, flip: bool) -> tuple[int, ...]:
+    """The experts' rows as one matrix, with the boxes that gemm_writer.cuh stores."""
+    (E, N, C), size = out.shape, out.itemsize
+    height, line = (E - 1) * (out.stride(0) // C) + N, C * size
+    if flip:
+        layout = (C, height, 1, 1), (line, line, line), (BLOCK, 1)
+    else:
+        layout = (C, 8, height, 1), (2 * line, line, line), (8, 2)
+    return tensor_map(out.device, out.data_ptr(), size, *layout)
 
 
 @cache
@@ -69,26 +84,26 @@ def _resident_blocks(device: torch.device) -> int:
 
 def _gemm(
     mode: str,
+    sources: Tensor | None,
     a: MX,
     b: MX,
     routing: Routing,
     mnk: tuple[int, int, int],
-    outs: Sequence[Tensor],
+    out: Tensor,
+    out_maps: list[tuple[int, ...]],
     accumulate: bool = False,
 ) -> None:
     """gemm_tiles.cuh describes the modes and the `Problem` struct."""
-    out, E = outs[0], routing.offs_E.shape[0]
-    group_rows = out.stride(0) // mnk[1] if out.ndim == 3 else 0
-    out_maps = [_output_map(part, (E - 1) * group_rows + out.shape[-2]) for part in outs]
-    problem = (routing.offs_E, E, 0, *mnk, *matrix(a), *matrix(b), routing.slot_R, routing.top_k)
+    gather = sources is not None and mode != "SCATTER"
+    problem = (*groups(routing.offs_E), *mnk, *matrix(a), *matrix(b), sources, routing.top_k)
     launch(
         "grouped_gemm",
-        (mode, out.dtype),
-        *(_operand_map(a.values, TILE_M), _operand_map(b.values, TILE_N // 2)),
-        *(out_maps[0], out_maps[-1], (*problem, out, len(outs), group_rows, accumulate)),
+        (mode, gather, out.dtype),
+        *(_rows_map(a.values, TILE_M), _right_map(b.values), out_maps[0] + out_maps[-1]),
+        (*problem, out, len(out_maps), out.stride(0) // out.shape[-1], accumulate),
         device=out.device,
         blocks=_resident_blocks(out.device),
-        threads=384,
+        threads=512 if gather else 384,
         shared=SHARED_MEMORY,
     )
 
@@ -102,24 +117,38 @@ def matmul(
     gather: bool = False,
     scatter: bool = False,
 ) -> Tensor:
-    mode, (R, C), N = "SCATTER" if scatter else "ROWS", a_RC.values.shape, w_ENC.values.shape[1]
-    if gather and routing.slot_R is not None:
-        mode, R = "GATHER", routing.slot_R.shape[0]
+    slot_R, (R, C), N = routing.slot_R if gather else None, a_RC.values.shape, w_ENC.values.shape[1]
+    R = R if slot_R is None else slot_R.shape[0]
     out_RN = a_RC.values.new_empty(R, N, dtype=dtype)
     if R:
-        _gemm(mode, a_RC, w_ENC, routing, (R, N, C), [out_RN])
+        mode, maps = "SCATTER" if scatter else "ROWS", [_rows_map(out_RN, WARP_ROWS)]
+        _gemm(
+            mode,
+            routing.slot_R if scatter else slot_R,
+            a_RC,
+            w_ENC,
+            routing,
+            (R, N, C),
+            out_RN,
+            maps,
+        )
     return out_RN
 
 
 def weight_grad(
-    a_RN: MX,
+    a_TN: MX,
     b_RC: MX,
     routing: Routing,
-    out_ENC: Sequence[Tensor],
+    outs: Sequence[Tensor],
     *,
-    gather: tuple[bool, bool] = (False, False),
+    flip: bool = False,
     accumulate: bool = False,
 ) -> None:
-    a, b = _transpose(a_RN, routing, gather[0]), _transpose(b_RC, routing, gather[1])
-    mnk = a_RN.values.shape[1], b_RC.values.shape[1], 0
-    _gemm("WEIGHT_GRAD", a, b, routing, mnk, out_ENC, accumulate)
+    if not a_TN.values.shape[0]:  # TMA has no map for an empty tensor
+        for out in () if accumulate else outs:
+            out.zero_()
+        return
+    b = b_RC if isinstance(b_RC, Panels) else _transpose(b_RC, a_TN, routing)
+    mode, maps = "FLIPPED_GRAD" if flip else "GRAD", [_grad_map(out, flip) for out in outs]
+    mnk = a_TN.values.shape[1], b.values.shape[1], 0
+    _gemm(mode, b.tokens, a_TN, b, routing, mnk, outs[0], maps, accumulate)

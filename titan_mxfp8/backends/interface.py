@@ -58,7 +58,8 @@ class Gating(NamedTuple):
 
 class SwigluGrads(NamedTuple):
     pre_R2H: MX  # the gradient of the pre-activation
-    hidden_RH: MX  # the forward result again
+    # That gradient and the forward result, each only as the `b` of its `weight_grad`.
+    factors: tuple[MX, MX] | None
     scores_TK: Tensor | None
     bias_E2H: Tensor | None
 
@@ -115,28 +116,37 @@ class Backend(Protocol):
 
     def weight_grad(
         self,
-        a_RN: MX,
+        a_TN: MX,
         b_RC: MX,
         routing: Routing,
-        out_ENC: Sequence[Tensor],
+        outs: Sequence[Tensor],
         *,
-        gather: tuple[bool, bool] = (False, False),
+        flip: bool = False,
         accumulate: bool = False,
     ) -> None:
-        """Each expert's a.mT @ b, with both cast again in blocks along its rows.
+        """Each expert's a.mT @ b, with both in blocks along its rows. `a_TN` holds tokens.
 
-        Both come from `rows`, and one with `gather` set holds tokens. `out_ENC` is one or two
-        parts, as in `weight`, of equal strides and with contiguous matrices. Only fp32 can
-        `accumulate`.
+        Both come from `rows`, or `b_RC` from `swiglu_backward`. `outs` is one [E, N, C], or with
+        `flip` the transpose in one or two parts, as in `weight`. Parts have equal strides and
+        contiguous matrices. Only fp32 can `accumulate`.
         """
 
     def swiglu(self, pre_R2H: Tensor, routing: Routing, gating: Gating) -> MX:
-        """The scored hidden rows, as `rows` would give them. `pre_R2H` is contiguous bf16."""
+        """The scored hidden rows, as an operand of `matmul`. `pre_R2H` is contiguous bf16."""
 
     def swiglu_backward(
-        self, grad_RH: Tensor, pre_R2H: Tensor, routing: Routing, gating: Gating
+        self,
+        grad_RH: Tensor,
+        pre_R2H: Tensor,
+        routing: Routing,
+        gating: Gating,
+        partners_TD: tuple[MX, MX] | None,
     ) -> SwigluGrads:
-        """The gradients of `swiglu`, cast in the same way. `grad_RH` is contiguous bf16."""
+        """The gradients of `swiglu`, cast in the same way. `grad_RH` is contiguous bf16.
+
+        `partners_TD` is the `a` that each factor will meet: the layer's input and its output's
+        gradient. Without them there are no factors.
+        """
 
     def combine(self, rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
         """Sum each token's contiguous bf16 rows in fp32, in slot order."""

@@ -122,20 +122,20 @@ def matmul(
 
 
 def weight_grad(
-    a_RN: MX,
+    a_TN: MX,
     b_RC: MX,
     routing: Routing,
-    out_ENC: Sequence[Tensor],
+    outs: Sequence[Tensor],
     *,
-    gather: tuple[bool, bool] = (False, False),
+    flip: bool = False,
     accumulate: bool = False,
 ) -> None:
-    operands = routed(a_RN, routing, gather[0]), routed(b_RC, routing, gather[1])
+    operands = (routed(a_TN, routing, True), dequantize(b_RC))[:: -1 if flip else 1]
     for expert, group in enumerate(_groups(routing.offs_E)):
         padding = (0, (group.start - group.stop) % BLOCK)
-        a_NR, b_CR = (dequantize(quantize(F.pad(x[group].mT, padding))) for x in operands)
-        joined = _product(a_NR, b_CR.mT).unflatten(0, (-1, len(out_ENC), BLOCK))
-        for out, grad in zip(out_ENC, joined.unbind(1), strict=True):
+        left, right = (dequantize(quantize(F.pad(x[group].mT, padding))) for x in operands)
+        joined = _product(left, right.mT).unflatten(0, (-1, len(outs), BLOCK))
+        for out, grad in zip(outs, joined.unbind(1), strict=True):
             (out[expert].add_ if accumulate else out[expert].copy_)(grad.flatten(0, 1))
 
 
@@ -170,7 +170,11 @@ def swiglu(pre_R2H: Tensor, routing: Routing, gating: Gating) -> MX:
 
 
 def swiglu_backward(
-    grad_RH: Tensor, pre_R2H: Tensor, routing: Routing, gating: Gating
+    grad_RH: Tensor,
+    pre_R2H: Tensor,
+    routing: Routing,
+    gating: Gating,
+    partners_TD: tuple[MX, MX] | None,
 ) -> SwigluGrads:
     before, after = _row_scores(routing, gating)
     hidden_RH, slopes = _activate(pre_R2H, routing, gating)
@@ -183,9 +187,9 @@ def swiglu_backward(
         scores_TK.view(-1)[routing.slot_R] = terms.sum(1)
     if gating.bias_E2H is not None:
         bias_E2H = torch.stack([grad_R2H[group].sum(0) for group in _groups(routing.offs_E)])
-    return SwigluGrads(
-        quantize(grad_R2H * before), quantize(hidden_RH * after), scores_TK, bias_E2H
-    )
+    cast_R2H = quantize(grad_R2H * before)
+    factors = partners_TD and (cast_R2H, quantize(hidden_RH * after))
+    return SwigluGrads(cast_R2H, factors, scores_TK, bias_E2H)
 
 
 def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:

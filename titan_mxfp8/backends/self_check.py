@@ -43,7 +43,7 @@ def _products(
     routing, x, grad = backend.route(ids_T1, len(SIZES)), backend.rows(x_TC), backend.rows(grad_RN)
     w, w_transposed = backend.weight([w_ENC], transposed=True)
     grad_ENC = torch.full_like(w_ENC, torch.nan)
-    backend.weight_grad(grad, x, routing, [grad_ENC], gather=(False, True))
+    backend.weight_grad(x, grad, routing, [grad_ENC], flip=True)
     return {
         "forward": backend.matmul(x, w, routing, torch.bfloat16, gather=True),
         "input gradient": backend.matmul(grad, w_transposed, routing, torch.bfloat16),

@@ -46,19 +46,11 @@ def against_reference(fast: Backend, run_layer: Callable[[], object]) -> list[di
         )
         return exact.to(dtype)
 
-    def weight_grad(
-        a: MX,
-        b: MX,
-        routing: Routing,
-        out: Sequence[Tensor],
-        gather: tuple[bool, bool] = (False, False),
-        accumulate: bool = False,
-    ) -> None:
-        exact_weight_grad(a, b, routing, out, gather=gather, accumulate=accumulate)
-        shape = len(routing.offs_E), a.values.shape[1], b.values.shape[1]
-        ours, exact = torch.empty(2, *shape, device=a.values.device)
-        exact_weight_grad(a, b, routing, [exact], gather=gather)
-        fast.weight_grad(fast.rows(a), fast.rows(b), routing, [ours], gather=gather)
+    def weight_grad(a: MX, b: MX, routing: Routing, outs: Sequence[Tensor], **mode: bool) -> None:
+        exact_weight_grad(a, b, routing, outs, **mode)
+        ours, exact = torch.zeros(2, len(outs), *outs[0].shape, device=a.values.device)
+        exact_weight_grad(a, b, routing, exact.unbind(), **mode)
+        fast.weight_grad(fast.rows(a), fast.rows(b), routing, ours.unbind(), **mode)
         errors["weight_gradient"].append(relative_error([ours], [exact]))
 
     with mock.patch.multiple(reference, matmul=matmul, weight_grad=weight_grad):

@@ -133,13 +133,15 @@ def _backward_into(
     grad_TD = backend.rows(grad_TD)
     w = MX(*kept[2:]) if kept else recast(weights[-1:])[0]
     grad_RH = backend.matmul(grad_TD, w, routing, torch.bfloat16, gather=True)
-    grads = backend.swiglu_backward(grad_RH, pre_R2H, routing, gating)
+    partners = None if all(g is None for g in weight_grads) else (tokens_TD, grad_TD)
+    grads = backend.swiglu_backward(grad_RH, pre_R2H, routing, gating, partners)
     del grad_RH, w
-    if down_grad is not None:
-        weight_grad(grad_TD, grads.hidden_RH, routing, [down_grad], gather=(True, False))
-    if gate_up_grads[0] is not None:
+    if grads.factors and down_grad is not None:
+        weight_grad(grad_TD, grads.factors[1], routing, [down_grad])
+    if grads.factors and gate_up_grads[0] is not None:
         outs: Any = _parts(gate_up_grads, gating.limit)  # type: ignore[arg-type]
-        weight_grad(grads.pre_R2H, tokens_TD, routing, outs, gather=(False, True))
+        weight_grad(tokens_TD, grads.factors[0], routing, outs, flip=True)
+    grads = grads._replace(factors=None)
     grad_x = None
     if x_dtype is not None:
         w = MX(*kept[:2]) if kept else recast(_parts(weights[:-1], gating.limit))[0]

@@ -113,8 +113,7 @@ def _backward(
             (weight,) = backend.weight([weight], plain=flipped, transposed=not flipped)
         grad_a = backend.matmul(rows, weight, routing, a_dtype)
     if w_dtype:
-        left, right = (MX(a, a_scales), rows) if flipped else (rows, MX(a, a_scales))
-        backend.weight_grad(left, right, routing, [grad_w])
+        backend.weight_grad(rows, MX(a, a_scales), routing, [grad_w], flip=flipped)
     return grad_a, grad_w
 
 
