@@ -36,11 +36,10 @@ __device__ inline Place locate(const Groups& groups, int length, int tile) {
   for (int base = 0; base < groups.count && __any_sync(ALL_LANES, tile >= passed); base += 32) {
     int start = 0, end = 0, tiles = 0;
     if (base + lane < groups.count) {
+      groups.check(base + lane, length);
       start = groups.start(base + lane), end = groups.end(base + lane);
       tiles = max(ceil_div(end - start, UNIT), LEAST);
     }
-    bool offs_must_rise_from_0_to_at_most_the_length = 0 <= start && start <= end && end <= length;
-    assert(offs_must_rise_from_0_to_at_most_the_length);
 
     int total = tiles + (lane ? 0 : passed), owner = 0;
 #pragma unroll

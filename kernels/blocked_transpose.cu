@@ -9,16 +9,6 @@
 constexpr int THREADS = 256, COLUMNS = 512, TILES = COLUMNS / TILE_ROWS;
 static_assert(PANEL == TILE_COLUMNS * BLOCK);
 
-__device__ inline float2 unpack_e4m3(unsigned short bytes) {
-  float2 pair;
-  asm("{ .reg .b32 halves; .reg .b16 low, high;\n"
-      "cvt.rn.f16x2.e4m3x2 halves, %2; mov.b32 {low, high}, halves;\n"
-      "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(pair.x), "=f"(pair.y)
-      : "h"(bytes));
-  return pair;
-}
-
 // `slot_of` gathers the rows from tokens. All panels of some columns come before any other columns,
 // so that gathered rows repeat within the L2 cache.
 __global__ void __launch_bounds__(THREADS, 2)

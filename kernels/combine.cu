@@ -24,14 +24,6 @@ __global__ void __launch_bounds__(256)
 #pragma unroll
   for (int half = 0; half < 2; ++half, column += RUN / 2) {
     if (column >= width) return;
-    const float* x = sum[half];
-    Out* target = out + at.row * width + column;
-    if (sizeof(Out) == 4) {
-      reinterpret_cast<float4*>(target)[0] = {x[0], x[1], x[2], x[3]};
-      reinterpret_cast<float4*>(target)[1] = {x[4], x[5], x[6], x[7]};
-    } else {
-      *reinterpret_cast<uint4*>(target) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]),
-                                           pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
-    }
+    store8(out + at.row * width + column, sum[half]);
   }
 }

@@ -15,6 +15,13 @@ struct Groups {
   __device__ int end(int group) const { return ends ? ends[group] : (group + 1) * int(size); }
   __device__ int start(int group) const { return group ? end(group - 1) : 0; }
 
+  __device__ void check(int group, int length) const {
+    int first = start(group), last = end(group);
+    bool offs_must_rise_from_0_to_at_most_the_length =
+        0 <= first && first <= last && last <= length;
+    assert(offs_must_rise_from_0_to_at_most_the_length);
+  }
+
   __device__ int group_of(int row) const {
     int low = 0, high = count - 1;
     while (low < high) {

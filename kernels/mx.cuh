@@ -77,6 +77,16 @@ __device__ inline u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+__device__ inline float2 unpack_e4m3(unsigned short bytes) {
+  float2 pair;
+  asm("{ .reg .b32 halves; .reg .b16 low, high;\n"
+      "cvt.rn.f16x2.e4m3x2 halves, %2; mov.b32 {low, high}, halves;\n"
+      "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(pair.x), "=f"(pair.y)
+      : "h"(bytes));
+  return pair;
+}
+
 // Element i of consecutive words of T.
 template <class T>
 __device__ inline float element(const u32* words, int i) {
@@ -96,6 +106,17 @@ __device__ inline void load16(float* x, const T* from, bool valid) {
   for (int i = 0; i < sizeof(T); ++i) vectors[i] = load_vector((const uint4*)from + i, valid);
 #pragma unroll
   for (int i = 0; i < 16; ++i) x[i] = element<T>(&vectors[0].x, i);
+}
+
+template <class T>
+__device__ inline void store8(T* to, const float (&x)[8]) {
+  if (sizeof(T) == 4) {
+    reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
+    reinterpret_cast<float4*>(to)[1] = {x[4], x[5], x[6], x[7]};
+  } else {
+    *reinterpret_cast<uint4*>(to) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]),
+                                     pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
+  }
 }
 
 // Of x times `factor`.

@@ -17,7 +17,7 @@ def gpt_oss(x, scores, ids, *weights):
 def main():
     hopper._resident_blocks = lambda device: 4  # so that each block takes several tiles
     for top_k, dtype in ((2, torch.bfloat16), (1, torch.float32)):
-        x, _, ids, *_ = inputs = layer_inputs("cuda", 301, 544, 288, 3, top_k, dtype)
+        x, _, ids, *_ = inputs = layer_inputs("cuda", 701, 544, 288, 3, top_k, dtype)
         ids[ids == 1] = 2
         with_grads(titan_mxfp8.routed_experts, inputs, torch.randn_like(x))
 
@@ -26,7 +26,9 @@ def main():
     with_grads(gpt_oss, [x, scores, ids, fused, None, down, fused[..., 0], down[..., 0]], x)
     offs = torch.tensor([1, 1, 40], dtype=torch.int32, device="cuda")
     with_grads(titan_mxfp8.grouped_mm, [x, down, offs], x[:, :32])
-    hopper.quantize(torch.randn(96, 40, device="cuda").mT)
+    with_grads(titan_mxfp8.linear, [x, gate[0]], x[:, :32])
+    hopper.dequantize(hopper.quantize(torch.randn(96, 40, device="cuda").mT), torch.bfloat16)
+    hopper.rows(torch.randn(3, 8224, device="cuda"))
     hopper.weight([hopper.quantize_weight(gate)], transposed=True)
     for along in "MK":
         scales = torch.ones(45, 44, dtype=torch.uint8, device="cuda")

@@ -24,6 +24,8 @@ def common(tie):
         *instances("swiglu", BOOLS, BOOLS, tie),
         *instances("swiglu_backward", BOOLS, BOOLS, tie),
         *instances("combine", FLOATS),
+        *instances("dequantize", FLOATS),
+        "check_offsets",
         "group_sum",
         "sum_scores",
     ]

@@ -62,6 +62,8 @@ def test_rows(hopper, width):
     out = MX(wire[:, :width].view(torch.float8_e4m3fn), wire[:, width : width + width // 32])
     hopper.quantize_into(x, routing.row_TK, out)
     assert_equal(out, expected)
+    for dtype in (torch.bfloat16, torch.float32):
+        assert torch.equal(hopper.dequantize(out, dtype), dequantize(expected, dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -160,7 +160,7 @@ def test_bad_input_names_the_value_and_the_rule(change, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        ("m.grouped_mm(x, w, torch.tensor([9, 99], dtype=torch.int32))", "offs must rise"),
+        ("m.grouped_mm(x, w, torch.tensor([9, 99], dtype=torch.int32))", "offs_must_rise"),
         ("m.routed_experts(x, x[:, :1], torch.full((32, 1), 2), w, w, w)", "expert_id_is_in_range"),
     ],
 )

@@ -11,22 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import cuda
-from .cuda import (
-    PANEL,
-    ceil_div,
-    combine,
-    groups,
-    matrix,
-    quantize,
-    quantize_into,
-    quantize_weight,
-    route,
-)
+from .cuda import PANEL, ceil_div, groups, matrix
 from .driver import launch
 from .interface import BLOCK, MX, Routing
 from .layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
 
-__all__ = ["combine", "quantize", "quantize_into", "quantize_weight", "route"]
+quantize, quantize_into, dequantize = cuda.quantize, cuda.quantize_into, cuda.dequantize
+quantize_weight, route, check_offsets = cuda.quantize_weight, cuda.route, cuda.check_offsets
+combine = cuda.combine
 rows = partial(cuda.rows, tie=False)
 weight = partial(cuda.weight, tie=False)
 swiglu = partial(cuda.swiglu, tie=False)

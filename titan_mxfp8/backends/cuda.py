@@ -1,7 +1,7 @@
 """The casts and the steps between the GEMMs, on our kernels, for any recent NVIDIA GPU.
 
 interface.py documents each function and the shape suffixes. With `tie`, the blocks of each run of
-512 values share their largest scale, as the Hopper GEMM needs.
+512 values share their largest scale, as the Hopper GEMM needs; in `rows`, those of a whole row do.
 """
 
 from collections.abc import Sequence
@@ -107,8 +107,16 @@ def quantize(x: Tensor) -> MX:
     return MX(out.values.view(x.shape), out.scales.view(*x.shape[:-1], width // BLOCK))
 
 
-def quantize_into(x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
+def quantize_into(x_TD: Tensor, row_TK: Tensor | None, out_RD: MX) -> None:
     scatter_rows(x_TD, row_TK, out_RD)
+
+
+def dequantize(x_RC: MX, dtype: torch.dtype) -> Tensor:
+    out_RC = torch.empty(x_RC.values.shape, dtype=dtype, device=x_RC.values.device)
+    launch(
+        "dequantize", (dtype,), matrix(_readable(x_RC)), out_RC, *out_RC.shape, **_row_grid(out_RC)
+    )
+    return out_RC
 
 
 def rows(x_RC: Tensor | MX, *, tie: bool) -> MX:
@@ -176,6 +184,10 @@ def route(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Rout
     return Routing(*routing)
 
 
+def check_offsets(offs_E: Tensor, num_rows: int) -> None:
+    launch("check_offsets", (), groups(offs_E), num_rows, device=offs_E.device, blocks=1)
+
+
 def _gating(routing: Routing, gating: Gating) -> tuple[Any, ...]:
     """The `Gating` struct of swiglu.cuh, and the limit."""
     bias = None if gating.bias_E2H is None else _aligned(gating.bias_E2H)
@@ -184,15 +196,11 @@ def _gating(routing: Routing, gating: Gating) -> tuple[Any, ...]:
 
 
 def swiglu(pre_R2H: Tensor, routing: Routing, gating: Gating, *, tie: bool) -> MX:
-    R, H = len(pre_R2H), pre_R2H.shape[1] // 2
+    R, H = pre_R2H.shape[0], pre_R2H.shape[1] // 2
     out_RH = MX.empty((R, H), pre_R2H.device)
     arguments = pre_R2H, *_gating(routing, gating), matrix(out_RH), R, H
-    launch(
-        "swiglu",
-        (gating.limit is not None, gating.score_before, tie),
-        *arguments,
-        **_row_grid(out_RH.values),
-    )
+    variant = gating.limit is not None, gating.score_before, tie
+    launch("swiglu", variant, *arguments, **_row_grid(out_RH.values))
     return out_RH
 
 
@@ -226,7 +234,7 @@ def swiglu_backward(
         (*matrix(grad_R2H), *matrix(hidden_RH), terms, R, biased_R2H),
         *((*sum(map(matrix, operands), ()), tokens), routing.top_k, H),
         device=device,
-        blocks=(R // RUN + E) * pieces * 8,
+        blocks=(R // RUN + E) * pieces * 8,  # a cluster for each piece of each run
         threads=128,
         shared=52 * 1024,
     )
@@ -243,7 +251,7 @@ def swiglu_backward(
 
 
 def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
-    out_TD = rows_RD.new_empty(len(row_TK), rows_RD.shape[1], dtype=dtype)
+    out_TD = rows_RD.new_empty(row_TK.shape[0], rows_RD.shape[1], dtype=dtype)
     arguments = rows_RD, row_TK, row_TK.shape[1], out_TD, *out_TD.shape
     launch("combine", (dtype,), *arguments, **_row_grid(out_TD))
     return out_TD

@@ -1,7 +1,8 @@
 """MXFP8 on Hopper's FP8 tensor cores, which know no block scales.
 
 Scales are tied over each run of 512 values along the contraction, so the GEMM multiplies plain FP8
-and applies them once a run. interface.py documents each function and the shape suffixes.
+and applies them once a run. `rows` ties whole rows, so that a weight gradient can take them as they
+are. interface.py documents each function and the shape suffixes.
 """
 
 from collections.abc import Sequence
@@ -11,21 +12,13 @@ import torch
 from torch import Tensor
 
 from . import cuda
-from .cuda import (
-    Panels,
-    ceil_div,
-    combine,
-    groups,
-    matrix,
-    quantize,
-    quantize_into,
-    quantize_weight,
-    route,
-)
-from .driver import launch, tensor_map
+from .cuda import Panels, ceil_div, groups, matrix
+from .driver import Layout, launch, tensor_map
 from .interface import BLOCK, MX, Routing
 
-__all__ = ["combine", "quantize", "quantize_into", "quantize_weight", "route"]
+quantize, quantize_into, dequantize = cuda.quantize, cuda.quantize_into, cuda.dequantize
+quantize_weight, route, check_offsets = cuda.quantize_weight, cuda.route, cuda.check_offsets
+combine = cuda.combine
 rows = partial(cuda.rows, tie=True)
 weight = partial(cuda.weight, tie=True)
 swiglu = partial(cuda.swiglu, tie=True)
@@ -51,30 +44,25 @@ def _transpose(x_RC: MX, partner: MX, routing: Routing) -> Panels:
     return out
 
 
-def _rows_map(x: Tensor, box_rows: int) -> tuple[int, ...]:
-    """A map whose boxes can be cut at any row; see `clipped` in gemm_producer.cuh."""
-    (height, width), size = x.shape, x.itemsize
-    sizes, line = (width, CLIP, CLIP + 1, height + 1), width * size
-    strides = line, 2**64 // CLIP - line, line
-    return tensor_map(x.device, x.data_ptr(), size, sizes, strides, (box_rows, 1))
+def _rows_layout(shape: Sequence[int], size: int, box_rows: int) -> Layout:
+    """Boxes can be cut at any row; see `clipped` in gemm_producer.cuh."""
+    (height, width), line = shape, shape[1] * size
+    return (width, CLIP, CLIP + 1, height + 1), (line, 2**64 // CLIP - line, line), (box_rows, 1)
 
 
-def _right_map(values: Tensor) -> tuple[int, ...]:
+def _right_layout(shape: Sequence[int], size: int) -> Layout:
     """For weights or panels. Reads past an edge give zeros."""
-    count, height, width = values.shape
-    sizes, strides = (width, height, count, 1), (width, width * height, width)
-    return tensor_map(values.device, values.data_ptr(), 1, sizes, strides, (TILE_N // 2, 1))
+    count, height, width = shape
+    return (width, height, count, 1), (width, width * height, width), (TILE_N // 2, 1)
 
 
-def _grad_map(out: Tensor, flip: bool) -> tuple[int, ...]:
+def _grad_layout(shape: Sequence[int], size: int, expert_stride: int, flip: bool) -> Layout:
     """The experts' rows as one matrix, with the boxes that gemm_writer.cuh stores."""
-    (E, N, C), size = out.shape, out.itemsize
-    height, line = (E - 1) * (out.stride(0) // C) + N, C * size
+    E, N, C = shape
+    height, line = (E - 1) * expert_stride // C + N, C * size
     if flip:
-        layout = (C, height, 1, 1), (line, line, line), (BLOCK, 1)
-    else:
-        layout = (C, 8, height, 1), (2 * line, line, line), (8, 2)
-    return tensor_map(out.device, out.data_ptr(), size, *layout)
+        return (C, height, 1, 1), (line, line, line), (BLOCK, 1)
+    return (C, 8, height, 1), (2 * line, line, line), (8, 2)
 
 
 @cache
@@ -90,16 +78,17 @@ def _gemm(
     routing: Routing,
     mnk: tuple[int, int, int],
     out: Tensor,
-    out_maps: list[tuple[int, ...]],
+    out_maps: list[bytes],
     accumulate: bool = False,
 ) -> None:
     """gemm_tiles.cuh describes the modes and the `Problem` struct."""
     gather = sources is not None and mode != "SCATTER"
     problem = (*groups(routing.offs_E), *mnk, *matrix(a), *matrix(b), sources, routing.top_k)
+    a_map, b_map = tensor_map(a.values, _rows_layout, TILE_M), tensor_map(b.values, _right_layout)
     launch(
         "grouped_gemm",
         (mode, gather, out.dtype),
-        *(_rows_map(a.values, TILE_M), _right_map(b.values), out_maps[0] + out_maps[-1]),
+        *(a_map, b_map, out_maps[0] + out_maps[-1]),
         (*problem, out, len(out_maps), out.stride(0) // out.shape[-1], accumulate),
         device=out.device,
         blocks=_resident_blocks(out.device),
@@ -117,21 +106,13 @@ def matmul(
     gather: bool = False,
     scatter: bool = False,
 ) -> Tensor:
-    slot_R, (R, C), N = routing.slot_R if gather else None, a_RC.values.shape, w_ENC.values.shape[1]
+    slot_R = routing.slot_R if gather or scatter else None
+    (R, C), N = a_RC.values.shape, w_ENC.values.shape[1]
     R = R if slot_R is None else slot_R.shape[0]
     out_RN = a_RC.values.new_empty(R, N, dtype=dtype)
     if R:
-        mode, maps = "SCATTER" if scatter else "ROWS", [_rows_map(out_RN, WARP_ROWS)]
-        _gemm(
-            mode,
-            routing.slot_R if scatter else slot_R,
-            a_RC,
-            w_ENC,
-            routing,
-            (R, N, C),
-            out_RN,
-            maps,
-        )
+        mode, maps = "SCATTER" if scatter else "ROWS", [tensor_map(out_RN, _rows_layout, WARP_ROWS)]
+        _gemm(mode, slot_R, a_RC, w_ENC, routing, (R, N, C), out_RN, maps)
     return out_RN
 
 
@@ -149,6 +130,6 @@ def weight_grad(
             out.zero_()
         return
     b = b_RC if isinstance(b_RC, Panels) else _transpose(b_RC, a_TN, routing)
-    mode, maps = "FLIPPED_GRAD" if flip else "GRAD", [_grad_map(out, flip) for out in outs]
-    mnk = a_TN.values.shape[1], b.values.shape[1], 0
+    maps = [tensor_map(out, _grad_layout, out.stride(0), flip) for out in outs]
+    mode, mnk = "FLIPPED_GRAD" if flip else "GRAD", (a_TN.values.shape[1], b.values.shape[1], 0)
     _gemm(mode, b.tokens, a_TN, b, routing, mnk, outs[0], maps, accumulate)

@@ -27,10 +27,10 @@ class MX(NamedTuple):
     @classmethod
     def empty(cls, shape: Sequence[int], device: torch.device, *, tiles: bool = False) -> "MX":
         *batch, rows, columns = shape
-        scale_shape = (*batch, rows // BLOCK if tiles else rows, columns // BLOCK)
+        scale_rows = rows // BLOCK if tiles else rows
         return cls(
-            torch.empty(shape, dtype=torch.float8_e4m3fn, device=device),
-            torch.empty(scale_shape, dtype=torch.uint8, device=device),
+            torch.empty(*shape, dtype=torch.float8_e4m3fn, device=device),
+            torch.empty(*batch, scale_rows, columns // BLOCK, dtype=torch.uint8, device=device),
         )
 
 
@@ -74,8 +74,11 @@ class Backend(Protocol):
     def quantize(self, x: Tensor) -> MX:
         """Exact 1x32 blocks along the last axis, for any rank."""
 
-    def quantize_into(self, x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
-        """`quantize`, with each token written to each of its rows. `out_RD` may be strided."""
+    def quantize_into(self, x_TD: Tensor, row_TK: Tensor | None, out_RD: MX) -> None:
+        """`quantize`, with each token written to its rows, if given. `out_RD` may be strided."""
+
+    def dequantize(self, x_RC: MX, dtype: torch.dtype) -> Tensor:
+        """The values that rows stand for."""
 
     def quantize_weight(self, w_ENC: Tensor) -> MX:
         """Round to bf16, then exact 32x32 tiles."""
@@ -85,6 +88,9 @@ class Backend(Protocol):
 
         With `num_rows`, an id of -1 drops its slot, and at most `num_rows` slots may remain.
         """
+
+    def check_offsets(self, offs_E: Tensor, num_rows: int) -> None:
+        """Group ends that go down, or past `num_rows`, are an error."""
 
     def rows(self, x_RC: Tensor | MX) -> MX:
         """A contiguous operand for the GEMMs. Scales may be tied within a row."""

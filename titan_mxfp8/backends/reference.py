@@ -32,12 +32,12 @@ def _cast(blocks: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return values.to(torch.float8_e4m3fn), scales.squeeze(dims)
 
 
-def dequantize(x: MX) -> Tensor:
-    """Rows or weights, in fp32."""
+def dequantize(x: MX, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Of weights too."""
     scales = _to_float(x.scales)
     if x.scales.shape[:-1] != x.values.shape[:-1]:
         scales = scales.repeat_interleave(BLOCK, -2)
-    return (x.values.float().unflatten(-1, (-1, BLOCK)) * scales[..., None]).flatten(-2)
+    return (x.values.float().unflatten(-1, (-1, BLOCK)) * scales[..., None]).flatten(-2).to(dtype)
 
 
 def quantize(x: Tensor) -> MX:
@@ -45,7 +45,9 @@ def quantize(x: Tensor) -> MX:
     return MX(values.flatten(-2), scales)
 
 
-def quantize_into(x_TD: Tensor, row_TK: Tensor, out_RD: MX) -> None:
+def quantize_into(x_TD: Tensor, row_TK: Tensor | None, out_RD: MX) -> None:
+    if row_TK is None:
+        row_TK = torch.arange(len(x_TD), device=x_TD.device)[:, None]
     token, choice = (row_TK >= 0).nonzero(as_tuple=True)
     for source, target in zip(quantize(x_TD), out_RD, strict=True):
         target.view(torch.uint8)[row_TK[token, choice]] = source.view(torch.uint8)[token]
@@ -67,6 +69,14 @@ def route(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Rout
     order = ids.argsort(stable=True)
     row_TK = order.argsort().masked_fill_(ids == num_experts, -1).int().view(ids_TK.shape)
     return Routing(offs_E, order[:num_rows].int(), row_TK)
+
+
+def check_offsets(offs_E: Tensor, num_rows: int, what: str = "row") -> None:
+    ends = offs_E.tolist()
+    if any(start > end for start, end in pairwise([0, *ends, num_rows])):
+        raise ValueError(
+            f"offs must rise from 0 to at most the {what} count, {num_rows}, but it is {ends}"
+        )
 
 
 def rows(x_RC: Tensor | MX) -> MX:

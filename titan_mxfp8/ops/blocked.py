@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ..backends import backend_name
 from ..backends.layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
+from ..backends.reference import check_offsets
 from .checks import MAX_ROWS, check_devices, check_tensor
+from .library import operator
 
 
 def _tiled(matrix: Tensor) -> Tensor:
@@ -24,12 +26,7 @@ def reference(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:
         groups = list(scales) if scales.ndim == 3 else [scales]
     else:
         axis, bounds = int(along_k), [0, *offs.tolist()]
-        length = scales.shape[axis]
-        if any(start > end for start, end in pairwise([*bounds, length])):
-            raise ValueError(
-                f"offs must rise from 0 to at most the {'column' if along_k else 'row'} count, "
-                f"{length}, but it is {bounds[1:]}"
-            )
+        check_offsets(offs, scales.shape[axis], "column" if along_k else "row")
         groups = [scales.narrow(axis, start, end - start) for start, end in pairwise(bounds)]
     out = scales.new_zeros(blocked_shape(scales.shape, offs, along_k))
     if out.numel():
@@ -38,7 +35,11 @@ def reference(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:
     return out
 
 
-@torch.library.custom_op("titan_mxfp8::blocked_scales", mutates_args=())
+def _fake_blocked(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:
+    return scales.new_empty(blocked_shape(scales.shape, offs, along_k))
+
+
+@operator("blocked_scales", _fake_blocked)
 def _blocked(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:
     arguments = scales.view(torch.uint8), None if offs is None else offs.contiguous(), along_k
     if backend_name(scales.device) == "reference":
@@ -46,11 +47,6 @@ def _blocked(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:
     from ..backends.blackwell import blocked  # only CUDA builds of torch can import it
 
     return blocked(*arguments).view(scales.dtype)
-
-
-@_blocked.register_fake
-def _(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:
-    return scales.new_empty(blocked_shape(scales.shape, offs, along_k))
 
 
 def blocked_scales(scales: Tensor, offs: Tensor | None = None, groups_along: str = "M") -> Tensor:

@@ -8,18 +8,18 @@ from torch import Tensor
 from ..backends import select
 from ..backends.interface import BLOCK, MX
 from .checks import check_tensor, check_width
+from .library import operator
 
 
-@torch.library.custom_op("titan_mxfp8::quantize", mutates_args=())
+def _fake_quantize(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    scales = x.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK), dtype=torch.uint8)
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales
+
+
+@operator("quantize", _fake_quantize)
 def quantize_op(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     values, scales = select(x.device, backend).quantize(x)
     return values, scales
-
-
-@quantize_op.register_fake
-def _(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    scales = x.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK), dtype=torch.uint8)
-    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales
 
 
 def to_mx_tensor(x: MX, dtype: torch.dtype) -> Tensor:

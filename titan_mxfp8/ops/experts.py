@@ -16,6 +16,7 @@ from torch import Tensor
 from ..backends import select
 from ..backends.interface import MX, Backend, Gating, Routing
 from . import output_bias
+from .library import operator
 from .operands import flatten, grad_to_add_to, one_group, unflatten, weight_data
 
 
@@ -63,7 +64,21 @@ def _project(backend: Backend, a: MX, w: MX, routing: Routing, dtype: torch.dtyp
     return backend.combine(backend.matmul(a, w, routing, torch.bfloat16), routing.row_TK, dtype)
 
 
-@torch.library.custom_op("titan_mxfp8::experts", mutates_args=())
+def _fake_forward(  # type: ignore[no-untyped-def]
+    x, x_scales, scores, ids, weights, weight_scales, bias, num_rows, dtype, *options
+):
+    E, D, H = weights[-1].shape
+    R = x.shape[0] if ids is None else ids.numel() if num_rows is None else num_rows
+    indices = [(E,)] if ids is None else [(E,), (R,), ids.shape]
+    out = [x.new_empty(x.shape, dtype=dtype), x.new_empty((R, 2 * H), dtype=torch.bfloat16)]
+    out += MX.empty(x.shape, x.device)
+    out += [x.new_empty(shape, dtype=torch.int32) for shape in indices]
+    for shape in ((E, D, 2 * H), (E, H, D)) if options[-1] else ():
+        out += MX.empty(shape, x.device, tiles=True)
+    return out
+
+
+@operator("experts", _fake_forward)
 def _forward(
     x: Tensor,
     x_scales: Tensor | None,
@@ -96,19 +111,6 @@ def _forward(
         *(index for index in routing if index is not None),
         *chain(*kept_gate_up, *kept_down),
     ]
-
-
-@_forward.register_fake
-def _(x, x_scales, scores, ids, weights, weight_scales, bias, num_rows, dtype, *options):  # type: ignore[no-untyped-def]
-    E, D, H = weights[-1].shape
-    R = x.shape[0] if ids is None else ids.numel() if num_rows is None else num_rows
-    indices = [(E,)] if ids is None else [(E,), (R,), ids.shape]
-    out = [x.new_empty(x.shape, dtype=dtype), x.new_empty((R, 2 * H), dtype=torch.bfloat16)]
-    out += MX.empty(x.shape, x.device)
-    out += [x.new_empty(shape, dtype=torch.int32) for shape in indices]
-    for shape in ((E, D, 2 * H), (E, H, D)) if options[-1] else ():
-        out += MX.empty(shape, x.device, tiles=True)
-    return out
 
 
 def _backward_into(
@@ -155,7 +157,17 @@ def _empty_grads(weights: Sequence[Tensor], dtypes: Sequence[torch.dtype | None]
     return [w.new_empty(w.shape if d else 0, dtype=d) for w, d in zip(weights, each, strict=True)]
 
 
-@torch.library.custom_op("titan_mxfp8::experts_backward", mutates_args=())
+def _fake_backward(  # type: ignore[no-untyped-def]
+    grad, grad_scales, scores, bias, weights, x_dtype, gate_up_dtype, down_dtype, *rest
+):
+    return [
+        grad.new_empty(grad.shape, dtype=x_dtype) if x_dtype else grad.new_empty(0),
+        *(grad.new_empty(0) if t is None else t.new_empty(t.shape) for t in (scores, bias)),
+        *_empty_grads(weights, (gate_up_dtype, down_dtype)),
+    ]
+
+
+@operator("experts_backward", _fake_backward)
 def _backward(
     grad: Tensor,
     grad_scales: Tensor | None,
@@ -184,15 +196,6 @@ def _backward(
         accumulate=False,
     )
     return [*(grad.new_empty(0) if g is None else g for g in grads), *weight_grads]
-
-
-@_backward.register_fake
-def _(grad, grad_scales, scores, bias, weights, x_dtype, gate_up_dtype, down_dtype, *rest):  # type: ignore[no-untyped-def]
-    return [
-        grad.new_empty(grad.shape, dtype=x_dtype) if x_dtype else grad.new_empty(0),
-        *(grad.new_empty(0) if t is None else t.new_empty(t.shape) for t in (scores, bias)),
-        *_empty_grads(weights, (gate_up_dtype, down_dtype)),
-    ]
 
 
 def _matrices(weights: Weights) -> tuple[list[Tensor], list[Tensor | None]]:

@@ -15,35 +15,33 @@ from ..backends.interface import MX, Routing
 from .cast import from_mx_tensor
 from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
 from .experts import Options
+from .library import operator
 from .operands import flatten, one_group, unflatten, weight_data
-
-
-def _check_offsets(offs_E: Tensor, rows: int) -> None:
-    rule = "offs must rise from 0 to at most the row count"
-    bounds = torch.nn.functional.pad(offs_E, (1, 1))
-    bounds[-1:].fill_(rows)
-    in_order = (bounds[1:] >= bounds[:-1]).all()
-    if offs_E.is_cuda:
-        torch._assert_async(in_order, rule)
-    elif not in_order:
-        raise ValueError(f"{rule}, {rows}, but it is {offs_E.tolist()}")
 
 
 def _routing(offs_E: Tensor | None, rows: Tensor) -> Routing:
     return one_group(rows) if offs_E is None else Routing(offs_E)
 
 
-@torch.library.custom_op("titan_mxfp8::cast_rows", mutates_args=())
+@operator("cast_rows", lambda a, backend_choice: tuple(MX.empty(a.shape, a.device)))
 def cast_rows(a: Tensor, backend_choice: str) -> tuple[Tensor, Tensor]:
     """The left operand's cast as an op of its own, so that several products can share it."""
     values, scales = select(a.device, backend_choice).rows(a)
     return values, scales
 
 
-cast_rows.register_fake(lambda a, backend_choice: tuple(MX.empty(a.shape, a.device)))
+def _fake_forward(  # type: ignore[no-untyped-def]
+    a, a_scales, w, w_scales, offs, flipped, dtype, keep_weight, backend_choice, a_is_ready
+):
+    E, K, N = (w if flipped else w.mT).shape
+    return [
+        a.new_empty((a.shape[0], N), dtype=dtype),
+        *(MX.empty((E, K, N), w.device, tiles=True) if keep_weight else ()),
+        *(() if a_is_ready else MX.empty(a.shape, a.device)),
+    ]
 
 
-@torch.library.custom_op("titan_mxfp8::grouped_mm", mutates_args=())
+@operator("grouped_mm", _fake_forward)
 def _forward(
     a: Tensor,
     a_scales: Tensor | None,
@@ -59,7 +57,7 @@ def _forward(
     """Returns the product, the input gradient's weight if it is kept, and any cast of `a`."""
     backend = select(a.device, backend_choice)
     if offs is not None:
-        _check_offsets(offs, len(a))
+        backend.check_offsets(offs, a.shape[0])
     rows = unflatten(a, a_scales)
     if not (a_is_ready and isinstance(rows, MX)):
         rows = backend.rows(rows)
@@ -67,16 +65,6 @@ def _forward(
     weight, *kept = backend.weight([unflatten(w, w_scales)], **forms)[:: -1 if flipped else 1]
     out = backend.matmul(rows, weight, _routing(offs, a), dtype)
     return [out, *chain(*kept), *(() if a_is_ready else rows)]
-
-
-@_forward.register_fake
-def _(a, a_scales, w, w_scales, offs, flipped, dtype, keep_weight, backend_choice, a_is_ready):  # type: ignore[no-untyped-def]
-    E, K, N = (w if flipped else w.mT).shape
-    return [
-        a.new_empty((a.shape[0], N), dtype=dtype),
-        *(MX.empty((E, K, N), w.device, tiles=True) if keep_weight else ()),
-        *(() if a_is_ready else MX.empty(a.shape, a.device)),
-    ]
 
 
 def _stored(w: Tensor, flipped: bool, is_ready: bool) -> Tensor:
@@ -88,7 +76,13 @@ def _empty_grad(like: Tensor, dtype: torch.dtype | None) -> Tensor:
     return like.new_empty(like.shape if dtype else 0, dtype=dtype or torch.float32)
 
 
-@torch.library.custom_op("titan_mxfp8::grouped_mm_backward", mutates_args=())
+def _fake_backward(  # type: ignore[no-untyped-def]
+    grad, grad_scales, a, a_scales, w, w_scales, a_dtype, w_dtype, offs, flipped, choice, ready
+):
+    return _empty_grad(a, a_dtype), _empty_grad(_stored(w, flipped, ready), w_dtype)
+
+
+@operator("grouped_mm_backward", _fake_backward)
 def _backward(
     grad: Tensor,
     grad_scales: Tensor | None,
@@ -106,20 +100,17 @@ def _backward(
     """A dtype of None skips that gradient, and an empty tensor stands for it."""
     backend, routing = select(grad.device, backend_choice), _routing(offs, a)
     rows = backend.rows(unflatten(grad, grad_scales))
-    grad_a, grad_w = _empty_grad(a, None), _empty_grad(_stored(w, flipped, w_is_ready), w_dtype)
+    grad_w = _empty_grad(_stored(w, flipped, w_is_ready), w_dtype)
     if a_dtype:
         weight = unflatten(w, w_scales)
         if not (w_is_ready and isinstance(weight, MX)):
             (weight,) = backend.weight([weight], plain=flipped, transposed=not flipped)
         grad_a = backend.matmul(rows, weight, routing, a_dtype)
+    else:
+        grad_a = _empty_grad(a, None)
     if w_dtype:
         backend.weight_grad(rows, MX(a, a_scales), routing, [grad_w], flip=flipped)
     return grad_a, grad_w
-
-
-@_backward.register_fake
-def _(grad, grad_scales, a, a_scales, w, w_scales, a_dtype, w_dtype, offs, flipped, choice, ready):  # type: ignore[no-untyped-def]
-    return _empty_grad(a, a_dtype), _empty_grad(_stored(w, flipped, ready), w_dtype)
 
 
 class Product(torch.autograd.Function):

@@ -11,9 +11,9 @@ from .grouped import Product, cast_rows
 def result_dtype(x: Tensor) -> torch.dtype:
     """bf16 under bf16 autocast, as for `F.linear`. Otherwise that of `x`."""
     device = x.device.type
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16:
-        return torch.bfloat16
-    return x.dtype
+    if x.is_meta or not torch.is_autocast_enabled(device):
+        return x.dtype
+    return torch.bfloat16 if torch.get_autocast_dtype(device) == torch.bfloat16 else x.dtype
 
 
 def cast_input(x: Tensor, options: Options) -> tuple[Tensor, Tensor]:
@@ -39,11 +39,13 @@ def apply_linear(
         check_shape("bias", bias, (N,), "weight")
     check_counts(1, x.numel() // K)
     check_devices(x=x, weight=weight, bias=bias)
-    rows, dtype = x.reshape(-1, K), result_dtype(x)
+    flat, dtype = x.ndim == 2, result_dtype(x)  # even a view costs a node of autograd
+    rows = x if flat else x.reshape(-1, K)
     out = Product.apply(
         rows, weight.unsqueeze(0), None, False, dtype, options.for_grad_mode(), *cast
     )
-    return (out if bias is None else out + bias.to(dtype)).view(*x.shape[:-1], N)
+    out = out if bias is None else out + bias.to(dtype)
+    return out if flat else out.view(*x.shape[:-1], N)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

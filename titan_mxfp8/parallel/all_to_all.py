@@ -14,7 +14,6 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from ..backends import select
 from ..backends.interface import BLOCK, MX
-from ..backends.reference import dequantize
 from ..ops.cast import to_mx_tensor
 from ..ops.checks import check_counts, check_tensor, check_width
 
@@ -78,8 +77,7 @@ def _exchange_in_mxfp8(x_TD: Tensor, exchange: Exchange) -> MX:
     (T, D), device = x_TD.shape, x_TD.device
     wire = Wire(D)
     bytes_TW = wire.empty(T, device)
-    row_T1 = torch.arange(T, dtype=torch.int32, device=device)[:, None]
-    select(device).quantize_into(arrived(x_TD), row_T1, MX(*wire.tokens_of(bytes_TW)))
+    select(device).quantize_into(arrived(x_TD), None, MX(*wire.tokens_of(bytes_TW)))
     return MX(*wire.tokens_of(wait(exchange.start(bytes_TW))))
 
 
@@ -107,8 +105,8 @@ class _Combine(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor, None]:
         # Widening loses nothing, and few ops could take an MXTensor as their gradient.
-        grad_SD = dequantize(_exchange_in_mxfp8(grad_TD, ctx.exchange.reverse()))
-        return grad_SD.to(grad_TD.dtype), None
+        grad_SD = _exchange_in_mxfp8(grad_TD, ctx.exchange.reverse())
+        return select(grad_TD.device).dequantize(grad_SD, grad_TD.dtype), None
 
 
 def check_group(group: ProcessGroup) -> None:

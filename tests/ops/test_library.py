@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from tests.oracle import assert_same, layer_inputs, with_grads
+from titan_mxfp8 import linear, routed_experts
+from titan_mxfp8.ops.library import operator
+
+ran = []
+
+
+@operator("test_double", lambda x, others: torch.empty_like(x))
+def double(x: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:
+    ran.append([type(t) for t in (x, *others)])
+    return x * 2
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(op.name())
+        return op(*args, **kwargs or {})
+
+
+class Wrapper(torch.Tensor):
+    """Has no memory, like the result of a functional collective."""
+
+    @staticmethod
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        return op(*torch.utils._pytree.tree_map_only(cls, lambda t: t.inner, args))
+
+
+def test_a_plain_call_skips_the_dispatcher():
+    with torch.profiler.profile(acc_events=True) as trace:
+        assert double(torch.ones(1), []) == 2
+    assert not [event for event in trace.events() if "titan_mxfp8" in event.name]
+
+
+@pytest.mark.parametrize("wrapped", [0, 1])
+def test_a_subclass_never_reaches_the_function(wrapped):
+    x, other = (Wrapper(torch.ones(1)) if i == wrapped else torch.ones(1) for i in range(2))
+    assert double(x, [other]) == 2
+    assert ran[-1] == [torch.Tensor] * 2
+
+
+def test_meta_tensors_get_only_shapes():
+    x, weight = torch.empty(5, 64, device="meta"), torch.empty(32, 64, device="meta")
+    results = with_grads(linear, [x, weight], x[:, :32])
+    assert [t.shape for t in results] == [(5, 32), (5, 64), (32, 64)]
+
+
+def test_a_mode_sees_each_pass_as_one_op_with_the_same_bits(device):
+    inputs = layer_inputs(device)
+    expected = with_grads(routed_experts, inputs, inputs[0])
+    with Recorder() as mode:
+        assert_same(with_grads(routed_experts, inputs, inputs[0]), expected)
+    ours = [name for name in mode.names if name.startswith("titan_mxfp8")]
+    assert ours == ["titan_mxfp8::experts", "titan_mxfp8::experts_backward"]
+
+
+def test_selective_checkpointing_can_save_the_op():
+    def twice(x):
+        return Twice.apply(x).sin()
+
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: double(x, []))
+        backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+    ran.clear()
+    saved = [torch.ops.titan_mxfp8.test_double.default]
+    options = {"context_fn": lambda: create_selective_checkpoint_contexts(saved)}
+    checkpoint(twice, torch.ones(1, requires_grad=True), use_reentrant=False, **options).backward()
+    assert len(ran) == 1
