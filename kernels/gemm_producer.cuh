@@ -2,13 +2,14 @@
 //
 // Beside busy tensor cores, a warp runs one instruction in about six cycles, and a stage lasts 768.
 // So each job has warps of its own: one schedules tiles, one starts TMA loads, and four gather.
+// Any instruction that uses a lane's registers also stalls the tensor cores, so the loops are lean.
 #pragma once
 #include "gemm_tiles.cuh"
 #include "ptx.cuh"
 
 constexpr int STAGES = 5, QUEUED = 4;
 constexpr int CONSUMER_WARPS = 8, WARP_ROWS = TILE_M / CONSUMER_WARPS;
-constexpr int SCHEDULER_WARP = 8, LOADER_WARP = 9, GATHER_THREADS = 128;
+constexpr int SCHEDULER_WARP = 8, LOADER_WARP = 9, FIRST_GATHER_WARP = 12, GATHER_THREADS = 128;
 
 // The barriers of a ring of buffers.
 template <int SLOTS>

@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--shape", action="append", default=[], help=f"{SIZES}, or one of {', '.join(SHAPES)}")
     add("--arm", action="append", default=[], help="beside ours, time only this arm, as in stock")
-    add("--seconds", type=float, default=1.0, help="for each timing, half of it warm-up (1)")
+    add("--seconds", type=float, default=2.0, help="for each timing, half of it warm-up (2)")
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
     add("--chart", type=Path, metavar="PNG", help="draw the layer section")
     add("--load", type=Path, metavar="FILE", help="show an earlier run's JSON, and time nothing")

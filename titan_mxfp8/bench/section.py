@@ -43,7 +43,7 @@ TINY = Shape("tiny", 128, 64, 96, 4, 2)
 @dataclass(frozen=True)
 class Settings:
     device: torch.device
-    seconds: float = 1.0  # for each timing, warm-up included
+    seconds: float = 2.0  # for each timing, warm-up included
     shapes: Sequence[Shape] = ()  # the user's; a section has its own defaults. TINY on a CPU.
     arms: Sequence[str] = ()  # run only these, and ours
 

@@ -34,7 +34,8 @@ def milliseconds(step: Callable[[], object], device: torch.device, seconds: floa
     """The mean time of a call, host time included where the GPU has to wait for it.
 
     Half of `seconds` is a warm-up that runs straight into the timed half: a GPU at its power
-    limit slows down under load, so a short burst reads too fast.
+    limit slows down under load, so a short burst reads too fast. An H100 also corrects its clock
+    about once a second, so a shorter half may catch or miss the dip.
     """
     # A model wakes autograd's thread once a backward pass. Here it would be once a layer.
     with torch.autograd.set_multithreading_enabled(False):
