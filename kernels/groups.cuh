@@ -1,8 +1,4 @@
-// Groups of consecutive rows, and where each lies in a transposed operand.
-//
-// That operand is cut into panels of 128 rows, and has one scale for each run of 512. Every group
-// starts a new panel and a new run. Leaving one spare per group gives each start a closed form,
-// with no prefix sum.
+// Groups of consecutive rows.
 #pragma once
 #include "mx.cuh"
 
@@ -35,5 +31,7 @@ struct Groups {
 // Where a row's token lies in a list of 128, so that a gathering thread reads four at once.
 __device__ inline u32 token_place(u32 row) { return row / 64 * 64 + row % 16 * 4 + row / 16 % 4; }
 
+// In a transposed operand, every group starts a new panel and a new run. Leaving one spare per
+// group gives each start a closed form, with no prefix sum.
 __device__ inline int first_panel(int group, int start) { return start / PANEL + group; }
 __device__ inline int first_run(int group, int start) { return start / RUN + group; }

@@ -122,7 +122,7 @@ __device__ inline void store8(T* to, const float (&x)[8]) {
 // Of x times `factor`.
 __device__ inline uint4 quantize16(const float* x, u32 scale, float factor = 1) {
   float inverse = __uint_as_float(scale == NAN_SCALE ? 0x7fffffff : (254 - scale) << 23);
-  // This overflows only where x is under 2^-119, and zero times Inf would be NaN.
+  // Zero times Inf would be NaN. The clamp shrinks only values of x under 2^-119.
   inverse = copysignf(min_nan(inverse * fabsf(factor), 0x1.fp127f), factor);
   uint4 out;
 #pragma unroll

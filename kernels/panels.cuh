@@ -1,10 +1,12 @@
 // The transposed operand of Hopper's weight gradient.
 //
-// Its values are [panels, columns, 128], so that a GEMM stage is one contiguous read, and its
-// scales are [runs, columns / 32]. The GEMM's other operand, the partner, stays in rows with one
-// scale each. Those scales lie along the contraction, so they are multiplied into this operand.
+// Its values are [panels, columns, 128]: 128 rows to a panel, so that a GEMM stage is one
+// contiguous read. Its scales are [runs, columns / 32], with 512 rows to a run. The GEMM's other
+// operand, the partner, stays in rows with one scale each. Those scales lie along the contraction,
+// so they are multiplied into this operand.
+//
 // If the partner holds tokens, a list [panels, 128] names the one for each row; see `token_place`.
-// Padding is zero here, and there it repeats the group's last token.
+// A group's last panel is filled up with zeros, and its list with its last token.
 #pragma once
 #include "groups.cuh"
 #include "transpose.cuh"

@@ -49,7 +49,7 @@ struct Share {
 };
 
 // Turns x[RESULT] from the result's gradient into the result, and fills the two halves of the
-// gradient, all but for the score. Returns the lane's term of the score's gradient.
+// gradient. None is multiplied by the score yet. Returns the lane's term of the score's gradient.
 template <bool GPT_OSS, bool BEFORE>
 __device__ float differentiate(float (&x)[3][16], const Swiglu<GPT_OSS, BEFORE>& units) {
   float *d = x[0], dot = 0;
@@ -65,7 +65,7 @@ __device__ float differentiate(float (&x)[3][16], const Swiglu<GPT_OSS, BEFORE>&
   return dot;
 }
 
-// Writes `lanes` vectors of each row, from `first` on.
+// Writes `lanes` vectors of each row, from `first` on. `out` is contiguous.
 template <bool TIE>
 __device__ void write_rows(Shared& shared, const Share& share, const MX& out, u32 first,
                            u32 lanes) {
@@ -79,6 +79,44 @@ __device__ void write_rows(Shared& shared, const Share& share, const MX& out, u3
     *reinterpret_cast<uint4*>(values) = shared.vector(row, first + lane);
     if (lane % 2 == 0) *scales = shared.scales[row][TIE ? 0 : (first + lane) / 2];
     values += step * out.value_stride, scales += step * out.scale_stride;
+  }
+}
+
+// Ties each 32 columns over the cluster's rows.
+__device__ inline void tie_columns(Shared& shared, const Share& share) {
+  if (threadIdx.x < BLOCKS) {
+    int scale = 0;
+#pragma unroll
+    for (int peer = 0; peer < PEERS; ++peer)
+      if (peer * ROWS < share.run.rows)
+        scale = max(scale, int(load_from(shared_address(&shared.needed[threadIdx.x]), peer)));
+    shared.tied[threadIdx.x] = to_scale(scale);
+  }
+  __syncthreads();
+}
+
+// A thread takes one vector of 16 rows.
+__device__ inline void write_columns(Shared& shared, const Share& share, const Operands& operands,
+                                     u32 hidden) {
+  auto [run, number, piece, top, rows] = share;
+#pragma unroll 1
+  for (u32 cell = threadIdx.x; cell < ROWS / 16 * VECTORS; cell += THREADS) {
+    u32 row = cell % (ROWS / 16) * 16, index = cell / (ROWS / 16), which = index / 32;
+    u32 column = (which ? piece * 16 + index - 32 : piece * 32 + index) * 16;
+    const MX& panels = operands.panels[which];
+    u32 width = which ? hidden : 2 * hidden;
+    if (column >= width) continue;
+    int scale = shared.tied[index / 2];
+    if (top + row == 0 && column % BLOCK == 0)
+      panels.scales[number * panels.scale_stride + column / BLOCK] = scale;
+    uint4 values[16];
+    const uint4* first = &shared.vector(row, index);
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      values[i] = int(row) + row_at(i) < rows ? first[row_at(i) * VECTORS] : uint4{};
+    i64 line = i64(run.panel + top / PANEL) * width + column;
+    store_columns(values, SixteenScales(&shared.folded[which][row]), scale,
+                  panels.values + line * PANEL + top % PANEL + row);
   }
 }
 
@@ -185,9 +223,8 @@ __global__ void __cluster_dims__(TIE ? PEERS : 1) __launch_bounds__(THREADS, GPT
     }
     if (lane == 0 && int(row) < rows) {
       if (out.scores) out.scores[piece * out.rows + share.first_row() + row] = dot;
-      if (TIE)
-        shared.scales[row][0] = both, shared.folded[0][row] = folded[0],
-        shared.folded[1][row] = folded[1];
+      if (TIE) shared.scales[row][0] = both;
+      if (TIE) shared.folded[0][row] = folded[0], shared.folded[1][row] = folded[1];
     }
   }
 #pragma unroll
@@ -199,38 +236,9 @@ __global__ void __cluster_dims__(TIE ? PEERS : 1) __launch_bounds__(THREADS, GPT
   if (!TIE && out.hidden.values) write_rows<TIE>(shared, share, out.hidden, 32, 16);
   if (!transposes) return;
 
-  // Tie each 32 columns over the cluster's rows.
   cluster_wait();
-  if (threadIdx.x < BLOCKS) {
-    int scale = 0;
-#pragma unroll
-    for (int peer = 0; peer < PEERS; ++peer)
-      if (peer * ROWS < run.rows)
-        scale = max(scale, int(load_from(shared_address(&shared.needed[threadIdx.x]), peer)));
-    shared.tied[threadIdx.x] = to_scale(scale);
-  }
-  __syncthreads();
+  tie_columns(shared, share);
   cluster_arrive<true>();
-
-  // Write the columns: a thread takes one vector of 16 rows.
-#pragma unroll 1
-  for (u32 cell = threadIdx.x; cell < ROWS / 16 * VECTORS; cell += THREADS) {
-    u32 row = cell % (ROWS / 16) * 16, index = cell / (ROWS / 16), which = index / 32;
-    u32 column = (which ? piece * 16 + index - 32 : piece * 32 + index) * 16;
-    const MX& panels = operands.panels[which];
-    u32 width = which ? hidden : 2 * hidden;
-    if (column >= width) continue;
-    int scale = shared.tied[index / 2];
-    if (top + row == 0 && column % BLOCK == 0)
-      panels.scales[number * panels.scale_stride + column / BLOCK] = scale;
-    uint4 values[16];
-    const uint4* first = &shared.vector(row, index);
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      values[i] = int(row) + row_at(i) < rows ? first[row_at(i) * VECTORS] : uint4{};
-    i64 line = i64(run.panel + top / PANEL) * width + column;
-    store_columns(values, SixteenScales(&shared.folded[which][row]), scale,
-                  panels.values + line * PANEL + top % PANEL + row);
-  }
+  write_columns(shared, share, operands, hidden);
   cluster_wait();  // a block must outlive its peers' reads
 }

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(THREADS, 2)
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int row = warp / 2 * PANEL + lane / 4 * 16, offset = warp % 2 * 64 + lane % 4 * 16;
   int column = first_column + offset, block = offset / BLOCK;
-  u32 bytes[2][2] = {};  // a row's 128 columns lie in one tied run, so they have one scale
+  u32 bytes[2][2] = {};  // a row has one scale, and so has its partner
 #pragma unroll
   for (int pass = 0; pass < 2; ++pass) {
     int i = pass * THREADS + threadIdx.x;

@@ -108,7 +108,7 @@ def test_the_check_leaves_no_trace():
     state = torch.get_rng_state()
     with torch.autocast("cpu"), torch.inference_mode(), torch.device("meta"), Forbidding():
         errors = self_check.verify(altered(), CPU)
-    assert errors == {"forward": 0, "input gradient": 0, "weight gradient": 0}
+    assert list(errors.values()) == [0] * 4
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -128,6 +128,13 @@ def test_every_token_to_one_expert(device):
     assert not any(g[[0, 1, 3]].any() for g in ours[3:])
 
 
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_the_result_can_be_changed_in_place(device, top_k):
+    inputs = layer_inputs(device, K=top_k)
+    in_place = with_grads(lambda *args: routed_experts(*args).relu_(), inputs, inputs[0])
+    assert_same(in_place, with_grads(lambda *args: routed_experts(*args).relu(), inputs, inputs[0]))
+
+
 def test_no_tokens(device):
     inputs = layer_inputs(device, T=0)
     out, *grads = with_grads(routed_experts, inputs, inputs[0])

@@ -86,6 +86,13 @@ def test_no_rows(device):
     assert not grad_b.any()
 
 
+def test_an_outlier_spares_the_rest_of_the_weight_gradient(device):
+    a, b, offs, grad = problem(device, [512])
+    a[0, 7] = grad[1, 7] = 2**10
+    ours, right = (results(a, b, offs, grad)[2][0, 32:, 32:] for results in (run, exact))
+    assert error(ours, right) < 5e-3
+
+
 def test_no_scale_spans_two_groups(device):
     a, b, offs, grad = problem(device, [44, 1, 31])
     before = run(a, b, offs, grad)

@@ -1,10 +1,11 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.oracle import assert_same, layer_inputs, with_grads
-from titan_mxfp8 import linear, routed_experts
+from titan_mxfp8 import blocked_scales, linear, routed_experts
 from titan_mxfp8.ops.library import operator
 
 ran = []
@@ -42,8 +43,9 @@ class Wrapper(torch.Tensor):
         return op(*torch.utils._pytree.tree_map_only(cls, lambda t: t.inner, args))
 
 
-def test_a_plain_call_skips_the_dispatcher():
-    with torch.profiler.profile(acc_events=True) as trace:
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_plain_call_skips_the_dispatcher(mode):
+    with mode(), torch.profiler.profile(acc_events=True) as trace:
         assert double(torch.ones(1), []) == 2
     assert not [event for event in trace.events() if "titan_mxfp8" in event.name]
 
@@ -59,6 +61,33 @@ def test_meta_tensors_get_only_shapes():
     x, weight = torch.empty(5, 64, device="meta"), torch.empty(32, 64, device="meta")
     results = with_grads(linear, [x, weight], x[:, :32])
     assert [t.shape for t in results] == [(5, 32), (5, 64), (32, 64)]
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    inputs = layer_inputs(device)
+    leaves = [t.requires_grad_() for t in inputs if t.is_floating_point()]
+    for out in (routed_experts(*inputs), linear(inputs[0], inputs[3][0])):
+        grads = torch.autograd.grad(out.sgn().sum(), leaves, materialize_grads=True)
+        assert not any(grad.any() for grad in grads)
+
+
+def test_transforms_and_tracers_reach_the_op(device):
+    scales = torch.randint(255, (2, 5, 3), dtype=torch.uint8, device=device)
+    expected = [blocked_scales(matrix) for matrix in scales]
+    assert_same(torch.vmap(blocked_scales)(scales), expected)
+    assert torch.equal(torch.func.functionalize(blocked_scales)(scales[0]), expected[0])
+    graph = make_fx(lambda x: blocked_scales(x), pre_dispatch=True)(scales[0])
+    assert "titan_mxfp8.blocked_scales" in graph.code
+
+
+def test_batched_gradients(device):
+    x, weight = (
+        torch.randn(5, 64, device=device).requires_grad_(),
+        torch.randn(32, 64, device=device),
+    )
+    grads = torch.randn(2, 5, 32, device=device)
+    (batched,) = torch.autograd.grad(linear(x, weight), x, grads, is_grads_batched=True)
+    assert_same(batched, [with_grads(linear, [x, weight], grad)[1] for grad in grads])
 
 
 def test_a_mode_sees_each_pass_as_one_op_with_the_same_bits(device):

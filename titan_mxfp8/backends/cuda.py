@@ -41,9 +41,9 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def _is_aligned(x: Tensor) -> bool:
-    """Whether the kernels can read its rows in 16-byte vectors."""
-    *strides, last = x.stride()
-    return last == 1 and not gcd(x.data_ptr(), gcd(*strides) * x.itemsize) % 16
+    """Whether the kernels can read its rows in 16-byte vectors. Autograd's zeros have no memory."""
+    (*strides, last), address = x.stride(), x.data_ptr()
+    return last == 1 and address > 0 and not gcd(address, gcd(*strides) * x.itemsize) % 16
 
 
 def _aligned(x: Tensor) -> Tensor:

@@ -43,16 +43,18 @@ def _context(index: int) -> AbstractContextManager[None]:
     return _UNCHANGED if driver.cuCtxGetCurrent()[1] == context else _pushed(context)
 
 
-def _function(index: int, name: str, constants: tuple[Any, ...], shared: int) -> driver.CUfunction:
+def _function(
+    index: int, name: str, constants: tuple[Any, ...], large_shared: int
+) -> driver.CUfunction:
     spelled = [str(c).lower() if isinstance(c, bool) else str(C_TYPES.get(c, c)) for c in constants]
     kernel = f"{name}<{', '.join(spelled)}>" if constants else name
     major, minor = torch.cuda.get_device_capability(index)
     module = checked(driver.cuModuleLoadData(cached_cubin(kernel, f"sm_{major}{minor}a")))
     (function,) = checked(driver.cuModuleEnumerateFunctions(1, module))
     checked(driver.cuFuncLoad(function))
-    if shared > 32 * 1024:  # a kernel has to ask for more than 48 KiB, its static arrays included
+    if large_shared:  # a kernel has to ask for more than 48 KiB
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, attribute, shared))
+        checked(driver.cuFuncSetAttribute(function, attribute, large_shared))
     return function
 
 
@@ -97,8 +99,9 @@ def launch(
         fields += argument if type(argument) is tuple else (argument,)
     fields = [f if type(f) in _PLAIN else 0 if f is None else f.data_ptr() for f in fields]
     index = device.index
+    key = index, name, constants, shared if shared > 48 * 1024 else 0
     with _context(index):
-        if (launcher := _launchers.get(key := (index, name, constants, shared))) is None:
+        if (launcher := _launchers.get(key)) is None:
             launcher = _launchers[key] = _Launcher(_function(*key), arguments)
         shape, stream = (blocks, 1, 1, threads, 1, 1), torch._C._cuda_getCurrentRawStream(index)
         with launcher.lock:

@@ -128,7 +128,7 @@ def matmul(
     out_RN = left_RC.new_zeros(len(left_RC), w_ENC.values.shape[1], dtype=dtype)
     for group, values, scales in zip(_groups(routing.offs_E), *w_ENC, strict=True):
         out_RN[group] = _product(left_RC[group], dequantize(MX(values, scales)).mT)
-    return out_RN[routing.row_TK].squeeze(1) if scatter else out_RN
+    return out_RN[routing.row_TK[:, 0]] if scatter and routing.row_TK is not None else out_RN
 
 
 def weight_grad(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .interface import BLOCK, Backend
+from .interface import BLOCK, Backend, Gating
 
 TOLERANCE = 5e-3  # relative error, the bound that every GEMM keeps
 SIZES = (161, 0, 70)
@@ -34,20 +34,26 @@ def _operands() -> list[Tensor]:
     ids_T1 = torch.repeat_interleave(torch.tensor(SIZES))[
         torch.randperm(R, generator=generator), None
     ]
-    return [draw(R, C), draw(R, N), draw(len(SIZES), N, C), ids_T1]
+    return [draw(R, C), draw(R, N), draw(len(SIZES), N, C), draw(R, 2 * N), ids_T1]
 
 
 def _products(
-    backend: Backend, x_TC: Tensor, grad_RN: Tensor, w_ENC: Tensor, ids_T1: Tensor
+    backend: Backend, x_TC: Tensor, grad_RN: Tensor, w_ENC: Tensor, pre_R2N: Tensor, ids_T1: Tensor
 ) -> dict[str, Tensor]:
     routing, x, grad = backend.route(ids_T1, len(SIZES)), backend.rows(x_TC), backend.rows(grad_RN)
     w, w_transposed = backend.weight([w_ENC], transposed=True)
     grad_ENC = torch.full_like(w_ENC, torch.nan)
     backend.weight_grad(x, grad, routing, [grad_ENC], flip=True)
+    # The expert layer's operands come another way, straight from the gradient of its SwiGLU.
+    factors = backend.swiglu_backward(grad_RN, pre_R2N, routing, Gating(), (x, x)).factors
+    assert factors is not None
+    down_ECN = torch.full_like(w_ENC, torch.nan).view(-1, C, N)
+    backend.weight_grad(x, factors[1], routing, [down_ECN])
     return {
         "forward": backend.matmul(x, w, routing, torch.bfloat16, gather=True),
         "input gradient": backend.matmul(grad, w_transposed, routing, torch.bfloat16),
         "weight gradient": grad_ENC,
+        "weight gradient after SwiGLU": down_ECN,
     }
 
 

@@ -5,15 +5,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 R = TypeVar("R")
 _PLAIN = {Tensor, nn.Parameter, list, torch.dtype, str, bool, int, float, type(None)}
+# Modes, transforms and tracers each add a dispatch key to these two.
+_ORDINARY = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 
 
 def _is_plain(arguments: Any) -> bool:
     """Whether no mode, compiler or tensor subclass would step in on the way to the function."""
-    if torch._C._len_torch_dispatch_stack() or get_eval_frame_callback() or arguments[0].is_meta:
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    if keys & ~_ORDINARY or get_eval_frame_callback() or arguments[0].is_meta:
         return False
     kinds = set(map(type, arguments))
     if list in kinds:
