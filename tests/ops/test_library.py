@@ -44,10 +44,16 @@ class Wrapper(torch.Tensor):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_plain_call_skips_the_dispatcher(mode):
-    with mode(), torch.profiler.profile(acc_events=True) as trace:
+def test_a_plain_call_skips_the_dispatcher(mode, monkeypatch):
+    monkeypatch.delattr(torch.library.CustomOpDef, "__call__")
+    with mode():
         assert double(torch.ones(1), []) == 2
-    assert not [event for event in trace.events() if "titan_mxfp8" in event.name]
+
+
+def test_a_profile_names_the_op():
+    with torch.profiler.profile(acc_events=True) as trace:
+        double(torch.ones(1), [])
+    assert "titan_mxfp8::test_double" in [event.name for event in trace.events()]
 
 
 @pytest.mark.parametrize("wrapped", [0, 1])

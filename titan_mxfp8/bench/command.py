@@ -140,6 +140,8 @@ def _load(path: Path) -> dict[str, Any]:
         _show_machine(results)
         for section, rows in results["sections"].items():
             _show(section, rows)
+    except BrokenPipeError:  # the reader has left, and the file is not at fault
+        raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is not what --json writes ({describe(error)})") from None
     return results

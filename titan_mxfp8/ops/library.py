@@ -15,14 +15,14 @@ _ORDINARY = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceO
 
 
 def _is_plain(arguments: Any) -> bool:
-    """Whether no mode, compiler or tensor subclass would step in on the way to the function."""
+    """Whether no mode, compiler, profiler or tensor subclass would miss the op."""
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    if keys & ~_ORDINARY or get_eval_frame_callback() or arguments[0].is_meta:
+    if keys & ~_ORDINARY or get_eval_frame_callback() or torch.autograd._profiler_enabled():
         return False
     kinds = set(map(type, arguments))
     if list in kinds:
         kinds.update([type(x) for items in arguments if type(items) is list for x in items])
-    return kinds <= _PLAIN
+    return kinds <= _PLAIN and not arguments[0].is_meta
 
 
 def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
