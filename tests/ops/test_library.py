@@ -50,10 +50,10 @@ def test_a_plain_call_skips_the_dispatcher(mode, monkeypatch):
         assert double(torch.ones(1), []) == 2
 
 
-def test_a_profile_names_the_op():
-    with torch.profiler.profile(acc_events=True) as trace:
-        double(torch.ones(1), [])
-    assert "titan_mxfp8::test_double" in [event.name for event in trace.events()]
+def test_a_profiled_call_goes_through_the_op(monkeypatch):
+    monkeypatch.setattr(torch.library.CustomOpDef, "__call__", lambda *args: "dispatched")
+    with torch.profiler.profile(acc_events=True):
+        assert double(torch.ones(1), []) == "dispatched"
 
 
 @pytest.mark.parametrize("wrapped", [0, 1])
