@@ -71,6 +71,12 @@ def _cause(failures: dict[int, "ProcessFailure"], error_file: Path) -> str:
     return f"rank {rank} ended with status {failures[rank].exitcode}."
 
 
+def die_with_parent() -> None:
+    """For a process with a session of its own, which would outlive a parent that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 @contextlib.contextmanager
 def this_rank() -> Iterator[None]:
     """The life of one rank: alone, under `spawn`, or under the user's own torchrun."""
@@ -81,9 +87,7 @@ def this_rank() -> Iterator[None]:
         yield
         return
 
-    # Ranks have sessions of their own, and would outlive a parent that is killed.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         yield

@@ -10,7 +10,7 @@ from ..backends.interface import MX
 from ..backends.reference import dequantize
 from ..parallel.all_gather import cast_shard
 from .ceilings import copy_rate, nbytes
-from .section import LAYERS, OURS, Row, Settings, Shape, race, relative_error
+from .section import CAST_TOLERANCE, LAYERS, OURS, Row, Settings, Shape, race, relative_error
 from .training import normal
 
 RANKS = (2, 8)
@@ -32,7 +32,7 @@ def _race(
         }
 
     steps = {name: partial(partial, work, x) for name, (work, x) in arms.items()}
-    return race(settings, case, steps, error, tolerance=0.03, figures=figures)  # e4m3 gives 0.027
+    return race(settings, case, steps, error, tolerance=CAST_TOLERANCE, figures=figures)
 
 
 def _all_gather(settings: Settings, shape: Shape) -> Iterator[Row]:

@@ -22,7 +22,7 @@ import titan_mxfp8
 
 from ..backends.interface import BLOCK
 from ..parallel.all_to_all import arrived
-from .section import OURS, Row, Settings, Shape, race, relative_error
+from .section import CAST_TOLERANCE, OURS, Row, Settings, Shape, race, relative_error
 from .training import Training, normal
 
 # The host sets the time of the first, and the GPU that of the second. No size fills a tile.
@@ -89,7 +89,7 @@ def _quantize(settings: Settings, shape: Shape) -> Iterator[Row]:
     peer = partial(MXTensor.to_mx, x, torch.float8_e4m3fn, BLOCK, ScaleCalculationMode.RCEIL)
     arms = {OURS: lambda: partial(titan_mxfp8.quantize, x), "to_mx": lambda: peer}
     case = f"quantize, {shape.name}"
-    return race(settings, case, arms, lambda out: _error([out], [x]), tolerance=0.03)
+    return race(settings, case, arms, lambda out: _error([out], [x]), tolerance=CAST_TOLERANCE)
 
 
 def _blocked_scales(settings: Settings, shape: Shape) -> Iterator[Row]:

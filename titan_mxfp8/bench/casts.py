@@ -10,7 +10,7 @@ from ..backends import select
 from ..backends.interface import BLOCK, MX
 from ..backends.reference import dequantize
 from .ceilings import copy_rate, nbytes
-from .section import LAYERS, OURS, Row, Settings, Shape, race, relative_error
+from .section import CAST_TOLERANCE, LAYERS, OURS, Row, Settings, Shape, race, relative_error
 from .training import compiled, normal
 
 
@@ -37,7 +37,7 @@ def _race(settings: Settings, case: str, cast: Callable[[Tensor], MX], x: Tensor
         "torchao, compiled": lambda: partial(compiled(peer, settings.device), x),
     }
     case = f"{case}, {' x '.join(map(str, x.shape))}"
-    return race(settings, case, arms, error, tolerance=0.03, figures=figures)  # e4m3 gives 0.027
+    return race(settings, case, arms, error, tolerance=CAST_TOLERANCE, figures=figures)
 
 
 def _casts(settings: Settings, shape: Shape) -> Iterator[Row]:

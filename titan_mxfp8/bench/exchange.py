@@ -18,7 +18,7 @@ from ..backends.reference import routed
 from ..parallel import dispatch
 from ..parallel.all_to_all import Wire
 from ..titan import cpu
-from .section import LAYERS, OURS, Row, Settings, Shape, race, relative_error
+from .section import CAST_TOLERANCE, LAYERS, OURS, Row, Settings, Shape, race, relative_error
 from .training import normal
 
 RANKS = 8
@@ -95,8 +95,8 @@ def _exchange(settings: Settings, shape: Shape) -> Iterator[Row]:
     arms = {OURS: partial(_ours, *inputs), "stock": partial(_stock, *inputs)}
     whole = {name: partial(_with_final_sum, build) for name, build in arms.items()}
     case = f"{shape.name}, EP {P}"
-    yield from race(settings, case, arms, error, tolerance=0.03)  # e4m3 gives 0.027
-    yield from race(settings, f"{case}, with the final sum", whole, error, tolerance=0.03)
+    yield from race(settings, case, arms, error, tolerance=CAST_TOLERANCE)
+    yield from race(settings, f"{case}, with the final sum", whole, error, tolerance=CAST_TOLERANCE)
 
 
 def run(settings: Settings) -> Iterator[Row]:

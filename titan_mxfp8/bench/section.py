@@ -19,6 +19,7 @@ OURS = "ours"
 RATIO = "time / ours"
 # Relative error. A whole layer in FP8 is about 0.07 from bf16, and a wrong one is near 1.
 TOLERANCE = 0.12
+CAST_TOLERANCE = 0.03  # one cast to e4m3 gives 0.027
 
 
 class Shape(NamedTuple):

@@ -19,6 +19,7 @@ from titan_mxfp8.errors import UsageError
 from titan_mxfp8.titan import corpus
 from titan_mxfp8.titan.checks import check_world
 from titan_mxfp8.titan.config import MXFP8_CONVERTERS, load_config
+from titan_mxfp8.titan.data import dataset_of
 
 from .runs import BASELINE, CONTROL
 from .store import RunFolder, Spec
@@ -100,12 +101,11 @@ def _check(config: JobConfig, nproc: int) -> None:
             "--parallelism.tensor_parallel_degree 1."
         )
     check_world(config, nproc)
-    training, validation = config.training, config.validation
-    sources = [(part.dataset.lower(), part.dataset_path) for part in (training, validation)]
-    if sources[0] == sources[1] and sources[0][0] not in corpus.NAMES:
+    name, path = dataset_of(config, "training")
+    if name not in corpus.NAMES and (name, path) == dataset_of(config, "validation"):
         raise UsageError(
-            f'training and validation both read "{training.dataset}", so no text is held out. '
-            "Give validation.dataset other text."
+            f'training and validation both read "{config.training.dataset}", so no text is held '
+            "out. Give validation.dataset other text."
         )
 
 
@@ -151,17 +151,12 @@ def _inputs(config: JobConfig) -> Iterator[bytes]:
     """What else a result depends on: our code, the text, the tokenizer, the initial checkpoint."""
     yield _our_code()
     paths = [config.model.hf_assets_path, config.checkpoint.initial_load_path]
-    datasets = []
-    for part in (config.training, config.validation):
-        name = part.dataset.lower()
-        if name == "files":
-            datasets.append((name, part.dataset_path or config.training.dataset_path))
-        elif name in corpus.NAMES:
-            datasets.append((name, part.dataset_path))
+    datasets = [dataset_of(config, section) for section in ("training", "validation")]
+    for name, source in dict.fromkeys(datasets):
+        if name in corpus.NAMES:
+            yield from (text.encode() for text in corpus.documents(name, source))
         else:
-            paths.append(part.dataset_path)
-    for dataset in dict.fromkeys(datasets):
-        yield from (text.encode() for text in corpus.documents(*dataset))
+            paths.append(source)
     for path in map(Path, filter(None, paths)):  # these may be too large to read
         for file in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
             yield f"{file.name!a} {file.stat().st_size} {file.stat().st_mtime_ns}".encode()

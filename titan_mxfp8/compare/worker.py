@@ -3,13 +3,11 @@
 import gc
 import math
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-import torch.multiprocessing
 from torchtitan.components import metrics
 from torchtitan.train import Trainer
 
@@ -70,7 +68,7 @@ def train(folder: RunFolder) -> None:
 
 
 def main(nproc: str, *paths: str) -> int:
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    ranks.die_with_parent()
     if int(nproc) > 1 and "LOCAL_RANK" not in os.environ:
         return ranks.spawn(int(nproc), [nproc, *paths], module=__spec__.name)
     try:

@@ -145,7 +145,7 @@ def _tokens(
 ) -> np.ndarray:
     """The tokens for "training" or "validation", which must fill so many sequences."""
     options = getattr(config, section)
-    name, path = _dataset(config, section)
+    name, path = dataset_of(config, section)
     tokens = np.concatenate([_encode(text, tokenizer) for text in corpus.documents(name, path)])
 
     # The user's files give up a part only if validation reads them too.
@@ -164,7 +164,8 @@ def _tokens(
     return tokens
 
 
-def _dataset(config: JobConfig, section: str) -> tuple[str, str | None]:
+def dataset_of(config: JobConfig, section: str) -> tuple[str, str | None]:
+    """The name and path that "training" or "validation" reads."""
     options = getattr(config, section)
     name, path = options.dataset.lower(), options.dataset_path
     return name, (path or config.training.dataset_path) if name == "files" else path
@@ -172,7 +173,7 @@ def _dataset(config: JobConfig, section: str) -> tuple[str, str | None]:
 
 def _shares_files(config: JobConfig) -> bool:
     """Whether validation reads the training files. It may read all of them or none."""
-    datasets = [_dataset(config, section) for section in ("training", "validation")]
+    datasets = [dataset_of(config, section) for section in ("training", "validation")]
     if not config.validation.enable or any(name not in corpus.NAMES for name, _ in datasets):
         return False
     training, validation = ([f.resolve() for f in corpus.find_files(*one)] for one in datasets)
