@@ -1,5 +1,6 @@
 // Row-major scales into the layout of blocked.cuh, with groups along the rows or ALONG_K.
-// A block takes 32 tiles side by side. A lane reads for one tile, and then a warp writes one.
+// A block takes 32 tiles in row-major order, so narrow matrices fill it too. A lane reads for one
+// tile, and then a warp writes one.
 #include "blocked.cuh"
 
 constexpr int WARPS = 8;
@@ -22,9 +23,8 @@ __global__ void __launch_bounds__(WARPS * 32, 4)
     uint4 against_bank_conflicts;
   } staged[32];
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % WARPS;
-  u32 across = ceil_div(column_tiles, 32);
-  int row_tile = blockIdx.x / across, first_tile = blockIdx.x % across * 32;
-  int column_tile = first_tile + lane;
+  int first_tile = blockIdx.x * 32, tile = first_tile + lane;
+  int row_tile = tile / column_tiles, column_tile = tile % column_tiles;
 
   Place place = ALONG_K ? locate<TILE_COLUMNS, 0>(groups, columns, column_tile)
                         : locate<TILE_ROWS, 0>(groups, rows, row_tile);
@@ -32,8 +32,7 @@ __global__ void __launch_bounds__(WARPS * 32, 4)
   int column = ALONG_K ? place.first : column_tile * TILE_COLUMNS;
   int height = ALONG_K ? rows - row : place.left;
   int width = min(max(ALONG_K ? place.left : columns - column, 0), TILE_COLUMNS);
-  i64 number = ALONG_K ? place.number(column_tile, row_tile, row_tiles)
-                       : i64(row_tile) * column_tiles + column_tile;
+  i64 number = ALONG_K ? place.number(column_tile, row_tile, row_tiles) : tile;
 
   u32 words[TILE_ROWS / WARPS];
 #pragma unroll
@@ -44,6 +43,6 @@ __global__ void __launch_bounds__(WARPS * 32, 4)
 #pragma unroll
   for (int i = 0; i < TILE_ROWS / WARPS; ++i) staged[lane].tile.row(i * WARPS + warp) = words[i];
   __syncthreads();
-  for (int i = warp; i < min(column_tiles - first_tile, 32); i += WARPS)
+  for (int i = warp; i < min(row_tiles * column_tiles - first_tile, 32); i += WARPS)
     out[__shfl_sync(ALL_LANES, number, i)].lines[lane] = staged[i].tile.lines[lane];
 }

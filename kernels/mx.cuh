@@ -57,9 +57,6 @@ __device__ inline u32 scale_of(const float (&x)[N], float factor = 1) {
   return bits >= 0x7f800000 ? NAN_SCALE : max(int((bits + 0x1fffff) >> 23) - 8, 0);
 }
 
-// Tells the compiler that the whole warp agrees, so that the value needs no register of each lane.
-__device__ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-
 // Neighbouring lanes hold the two halves of a block.
 __device__ inline u32 block_max(u32 scale) {
   return max(scale, __shfl_xor_sync(ALL_LANES, scale, 1));

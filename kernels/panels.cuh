@@ -20,6 +20,9 @@ __device__ inline int to_scale(int folded) { return min(max(folded, 0), int(NAN_
 
 struct Run {
   int group, first_row, rows, panel;  // no rows in a spare run
+
+  // Where the list of tokens names that of the run's row i.
+  __device__ i64 listed(int i) const { return i64(panel) * PANEL + token_place(i); }
 };
 
 // The whole block searches together.

@@ -10,6 +10,9 @@ __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Tells the compiler that the whole warp agrees, so that the value needs no register of each lane.
+__device__ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Added to an address, this is one instruction. The same product in C++ takes up to three.
 __device__ inline u64 multiply_wide(u32 a, u32 b) {
   u64 product;
@@ -125,8 +128,6 @@ __device__ inline void tma_load(u32 to, const TensorMap& map, int4 at, u32 barri
       : "memory");
 }
 
-constexpr u64 EVICT_FIRST = 0x12f0000000000000;
-
 // Fills the same address, and signals the same barrier, in both blocks of a pair.
 __device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int4 at, u32 barrier) {
   asm volatile(
@@ -138,6 +139,7 @@ __device__ inline void tma_load_for_pair(u32 to, const TensorMap& map, int4 at, 
 
 // A plain store leaves the L2 cache first, so that it does not push out the operands.
 __device__ inline void tma_store(const TensorMap& map, int4 at, u32 from, bool add) {
+  constexpr u64 EVICT_FIRST = 0x12f0000000000000;
   if (add)
     asm volatile(
         "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group"

@@ -167,8 +167,7 @@ __global__ void __cluster_dims__(TIE ? PEERS : 1) __launch_bounds__(THREADS, GPT
                         {partner(operands.partners[0]), partner(operands.partners[1])}};
     shared.folded[0][i] = shared.folded[1][i] = 0;
     if (i < BLOCKS) shared.needed[i] = 0;
-    if (operands.tokens && piece == 0)
-      operands.tokens[i64(run.panel) * PANEL + token_place(top + i)] = token;
+    if (operands.tokens && piece == 0) operands.tokens[run.listed(top + i)] = token;
   }
   fetch(own_row);
   __syncthreads();

@@ -37,8 +37,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     int i = pass * THREADS + threadIdx.x;
     i64 source = run.first_row + min(i, run.rows - 1);
     i64 token = slot_of ? __ldg(slot_of + source) / top_k : source;
-    if (slot_of && first_column == 0 && i / PANEL * PANEL < run.rows)
-      tokens[i64(run.panel) * PANEL + token_place(i)] = token;
+    if (slot_of && first_column == 0 && i / PANEL * PANEL < run.rows) tokens[run.listed(i)] = token;
     if (i >= run.rows) continue;
     bytes[pass][0] = __ldg(in.scales + source * in.scale_stride + first_column / BLOCK);
     bytes[pass][1] = __ldg(partner.scales + token * partner.scale_stride);

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import cuda
-from .cuda import PANEL, ceil_div, groups, matrix
+from .cuda import ceil_div, groups, matrix
 from .driver import launch
 from .interface import BLOCK, MX, Routing
 from .layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
+from .panels import PANEL
 
 quantize, quantize_into, dequantize = cuda.quantize, cuda.quantize_into, cuda.dequantize
 quantize_weight, route, check_offsets = cuda.quantize_weight, cuda.route, cuda.check_offsets
@@ -38,14 +39,14 @@ def blocked(scales: Tensor, offs: Tensor | None, along_k: bool, *, tiles: bool =
     flat = flat if flat.stride(1) == 1 else flat.contiguous()
     pieces = (None, matrices, height) if offs is None else groups(offs)
     column_tiles = ceil_div(columns, TILE_COLUMNS) + (pieces[1] if along_k else 0)
-    row_tiles = out.numel() // (TILE_ROWS * TILE_COLUMNS * column_tiles)
+    tile_count = out.numel() // (TILE_ROWS * TILE_COLUMNS)
     launch(
         "blocked_scales",
         (along_k,),
         *(flat, flat.stride(0), 5 if tiles else 0, pieces, matrices * height, columns),
-        *(out, row_tiles, column_tiles),
+        *(out, tile_count // column_tiles, column_tiles),
         device=out.device,
-        blocks=row_tiles * ceil_div(column_tiles, 32),
+        blocks=ceil_div(tile_count, 32),
     )
     return out
 
@@ -94,7 +95,7 @@ def matmul(
     if gather and routing.slot_R is not None:
         tokens_TC, shape = a_RC, (len(routing.slot_R), a_RC.values.shape[1])
         a_RC = MX.empty(shape, a_RC.values.device)
-        cuda.scatter_rows(tokens_TC, routing.row_TK, a_RC)
+        quantize_into(tokens_TC, routing.row_TK, a_RC)
     values, offs_E = a_RC.values, routing.offs_E
     R, (E, N, _) = len(values), w_ENC.values.shape
     if not R:

@@ -13,27 +13,7 @@ from torch import Tensor
 
 from .driver import launch
 from .interface import BLOCK, MX, Gating, Routing, SwigluGrads
-
-RUN = 512
-PANEL = 128
-
-
-class Panels(MX):
-    """The transposed operand of Hopper's weight gradient; panels.cuh has its layout."""
-
-    tokens: Tensor | None
-
-    @classmethod
-    def for_rows(cls, R: int, widths: Sequence[int], routing: Routing) -> list["Panels"]:
-        """One for each width. They share their list of tokens."""
-        new, E = routing.offs_E.new_empty, routing.offs_E.shape[0]
-        tokens = None if routing.slot_R is None else new(R // PANEL + E, PANEL)
-        outs = []
-        for width in widths:
-            values = new(R // PANEL + E, width, PANEL, dtype=torch.float8_e4m3fn)
-            outs.append(cls(values, new(R // RUN + E, width // BLOCK, dtype=torch.uint8)))
-            outs[-1].tokens = tokens
-        return outs
+from .panels import RUN, empty_panels
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -80,7 +60,7 @@ def _row_grid(x_RC: Tensor) -> dict[str, Any]:
     return {"device": x_RC.device, "blocks": blocks}
 
 
-def scatter_rows(x_TD: Tensor | MX, row_TK: Tensor | None, out_RD: MX, tie: bool = False) -> None:
+def quantize_into(x_TD: Tensor | MX, row_TK: Tensor | None, out_RD: MX, tie: bool = False) -> None:
     """Casts each token, unless it is MXFP8 already, and writes it to each of its rows."""
     x_TD = _readable(x_TD)
     data, top_k = _data(x_TD), 1 if row_TK is None else row_TK.shape[1]
@@ -103,12 +83,8 @@ def quantize(x: Tensor) -> MX:
         arguments = stored, *stored.stride()[:2], matrix(out), *stored.shape[1:]
         launch("cast_columns", (x.dtype,), *arguments, device=x.device, blocks=blocks)
     else:
-        scatter_rows(x.reshape(-1, width), None, out)
+        quantize_into(x.reshape(-1, width), None, out)
     return MX(out.values.view(x.shape), out.scales.view(*x.shape[:-1], width // BLOCK))
-
-
-def quantize_into(x_TD: Tensor, row_TK: Tensor | None, out_RD: MX) -> None:
-    scatter_rows(x_TD, row_TK, out_RD)
 
 
 def dequantize(x_RC: MX, dtype: torch.dtype) -> Tensor:
@@ -122,7 +98,7 @@ def dequantize(x_RC: MX, dtype: torch.dtype) -> Tensor:
 def rows(x_RC: Tensor | MX, *, tie: bool) -> MX:
     data = _data(x_RC)
     out_RC = MX.empty(data.shape, data.device)
-    scatter_rows(x_RC, None, out_RC, tie)
+    quantize_into(x_RC, None, out_RC, tie)
     return out_RC
 
 
@@ -195,12 +171,16 @@ def _gating(routing: Routing, gating: Gating) -> tuple[Any, ...]:
     return struct, float(gating.limit or 0)
 
 
+def _variant(gating: Gating, tie: bool) -> tuple[bool, bool, bool]:
+    """The template arguments of both SwiGLU kernels."""
+    return gating.limit is not None, gating.score_before, tie
+
+
 def swiglu(pre_R2H: Tensor, routing: Routing, gating: Gating, *, tie: bool) -> MX:
     R, H = pre_R2H.shape[0], pre_R2H.shape[1] // 2
     out_RH = MX.empty((R, H), pre_R2H.device)
     arguments = pre_R2H, *_gating(routing, gating), matrix(out_RH), R, H
-    variant = gating.limit is not None, gating.score_before, tie
-    launch("swiglu", variant, *arguments, **_row_grid(out_RH.values))
+    launch("swiglu", _variant(gating, tie), *arguments, **_row_grid(out_RH.values))
     return out_RH
 
 
@@ -219,7 +199,7 @@ def swiglu_backward(
     hidden_RH = tokens = terms = scores_TK = biased_R2H = bias_E2H = None
     operands: tuple[MX | None, ...] = (None,) * 4
     if partners_TD and tie:
-        first, second = Panels.for_rows(R, (2 * H, H), routing)
+        first, second = empty_panels(R, (2 * H, H), routing)
         factors, operands, tokens = (first, second), (*partners_TD, first, second), first.tokens
     elif partners_TD:
         factors = grad_R2H, (hidden_RH := MX.empty((R, H), device))
@@ -229,7 +209,7 @@ def swiglu_backward(
         biased_R2H, bias_E2H = torch.empty_like(pre_R2H), torch.empty_like(gating.bias_E2H)
     launch(
         "swiglu_backward",
-        (gating.limit is not None, gating.score_before, tie),
+        _variant(gating, tie),
         *(grad_RH, pre_R2H, *_gating(routing, gating)),
         (*matrix(grad_R2H), *matrix(hidden_RH), terms, R, biased_R2H),
         *((*sum(map(matrix, operands), ()), tokens), routing.top_k, H),

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from . import cuda
-from .cuda import Panels, ceil_div, groups, matrix
+from .cuda import ceil_div, groups, matrix
 from .driver import Layout, launch, tensor_map
 from .interface import BLOCK, MX, Routing
+from .panels import Panels, empty_panels
 
 quantize, quantize_into, dequantize = cuda.quantize, cuda.quantize_into, cuda.dequantize
 quantize_weight, route, check_offsets = cuda.quantize_weight, cuda.route, cuda.check_offsets
@@ -28,11 +29,12 @@ TILE_M, TILE_N = 128, 192
 WARP_ROWS = 16
 CLIP = 2**30
 SHARED_MEMORY = 227 * 1024
+NO_MAP = bytes(128)  # TMA neither gathers nor scatters
 
 
 def _transpose(x_RC: MX, partner: MX, routing: Routing) -> Panels:
     R, C = x_RC.values.shape
-    (out,) = Panels.for_rows(R, [C], routing)
+    (out,) = empty_panels(R, [C], routing)
     launch(
         "transpose",
         (),
@@ -84,11 +86,11 @@ def _gemm(
     """gemm_tiles.cuh describes the modes and the `Problem` struct."""
     gather = sources is not None and mode != "SCATTER"
     problem = (*groups(routing.offs_E), *mnk, *matrix(a), *matrix(b), sources, routing.top_k)
-    a_map, b_map = tensor_map(a.values, _rows_layout, TILE_M), tensor_map(b.values, _right_layout)
+    a_map = NO_MAP if gather else tensor_map(a.values, _rows_layout, TILE_M)
     launch(
         "grouped_gemm",
         (mode, gather, out.dtype),
-        *(a_map, b_map, out_maps[0] + out_maps[-1]),
+        *(a_map, tensor_map(b.values, _right_layout), out_maps[0] + out_maps[-1]),
         (*problem, out, len(out_maps), out.stride(0) // out.shape[-1], accumulate),
         device=out.device,
         blocks=_resident_blocks(out.device),
@@ -111,8 +113,9 @@ def matmul(
     R = R if slot_R is None else slot_R.shape[0]
     out_RN = a_RC.values.new_empty(R, N, dtype=dtype)
     if R:
-        mode, maps = "SCATTER" if scatter else "ROWS", [tensor_map(out_RN, _rows_layout, WARP_ROWS)]
-        _gemm(mode, slot_R, a_RC, w_ENC, routing, (R, N, C), out_RN, maps)
+        out_map = NO_MAP if scatter else tensor_map(out_RN, _rows_layout, WARP_ROWS)
+        mode = "SCATTER" if scatter else "ROWS"
+        _gemm(mode, slot_R, a_RC, w_ENC, routing, (R, N, C), out_RN, [out_map])
     return out_RN
 
 
