@@ -43,6 +43,8 @@ def test_every_section_runs_on_a_shape_of_the_users(tmp_path, capsys):
     assert layer["stock"]["FP8 weights MiB"] == 0
     assert T * K * 2 * H * 2 < layer["ours"]["saved MiB"] * 2**20 < 2 * T * K * 2 * H * 2
 
+    assert all(row["GPU ms"] > 0 for row in sections["linear"] if "ms" in row)
+
     gemms = [row for row in sections["kernels"] if row["pass"].startswith("GEMM")]
     flops = sum(row["TFLOP/s"] * row["ms"] * 1e9 for row in gemms)
     assert len(gemms) == 6

@@ -9,14 +9,9 @@ from torch import Tensor
 from ..backends.interface import BLOCK
 from ..ops.blocked import blocked_scales, reference
 from .section import OURS, Row, Settings, Shape, Step, race
-from .timing import launches
+from .timing import device_ms
 
 SHAPES = (Shape("", 131072, 7168, 2048, 8, 1), Shape("", 16384, 1408, 2048, 64, 6))
-REPEATS = 20
-
-
-def _device_ms(step: Step, device: torch.device) -> float:
-    return sum(ms for _, ms in launches(step, device, REPEATS)) / REPEATS
 
 
 def _race(
@@ -36,8 +31,8 @@ def _race(
         return (result.flatten()[:size] != expected[:size]).float().mean().item()
 
     def figures(step: Step, call_ms: float) -> Row:
-        ms = _device_ms(step, settings.device)
-        copy_ms = _device_ms(partial(torch.empty_like(scales).copy_, scales), settings.device)
+        ms = device_ms(step, settings.device)
+        copy_ms = device_ms(partial(torch.empty_like(scales).copy_, scales), settings.device)
         return {"ms": ms, "% of copy": 100 * copy_ms / ms, "ms a call": call_ms}
 
     arms: dict[str, Callable[[], Step]] = {

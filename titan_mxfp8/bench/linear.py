@@ -1,4 +1,7 @@
-"""A dense linear layer, forward and backward, casts included. Cases are tokens x in x out."""
+"""A dense linear layer, forward and backward, casts included. Cases are tokens x in x out.
+
+"GPU ms" leaves out the host's time, which a trainer hides behind its other layers.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 import titan_mxfp8
 
 from .section import OURS, Row, Settings
+from .timing import device_ms
 from .training import Training, compiled, normal, race_training
 
 SIZES = ((16384, 2048, 2048), (16384, 4096, 4096), (16384, 4096, 14336), (16384, 8192, 8192))
@@ -33,7 +37,13 @@ def _race(settings: Settings, tokens: int, inputs: int, outputs: int) -> Iterato
         "bf16": lambda: training(partial(F.linear, x, weight)),
         "torchao float8 rowwise": lambda: training(partial(_torchao_float8(weight), x)),
     }
-    return race_training(settings, f"{tokens} x {inputs} x {outputs}", arms, arms["bf16"]())
+    return race_training(
+        settings,
+        f"{tokens} x {inputs} x {outputs}",
+        arms,
+        arms["bf16"](),
+        lambda step: {"GPU ms": device_ms(step, settings.device)},
+    )
 
 
 def run(settings: Settings) -> Iterator[Row]:

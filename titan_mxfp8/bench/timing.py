@@ -58,3 +58,8 @@ def launches(
         (event.name, (event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total) / 1e3)
         for event in events
     ]
+
+
+def device_ms(step: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
+    """The mean time of a call's kernels, without the host's."""
+    return sum(ms for _, ms in launches(step, device, repeats)) / repeats

@@ -63,7 +63,11 @@ class Training:
 
 
 def race_training(
-    settings: Settings, case: str, arms: Mapping[str, Callable[[], Step]], reference: Step
+    settings: Settings,
+    case: str,
+    arms: Mapping[str, Callable[[], Step]],
+    reference: Step,
+    figures: Callable[[Step], Row] = lambda step: {},
 ) -> Iterator[Row]:
     """`race` for `Training` steps, whose output and gradients must be near `reference`'s."""
     expected = reference()
@@ -72,5 +76,5 @@ def race_training(
         case,
         arms,
         lambda results: relative_error(results, expected),
-        figures=lambda step, ms: step.memory(),
+        figures=lambda step, ms: figures(step) | step.memory(),
     )
