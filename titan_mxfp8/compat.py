@@ -5,7 +5,7 @@ hosts/titan/patches.py has the plugin's patches.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed import ProcessGroup
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 T = TypeVar("T")
 
@@ -45,6 +45,41 @@ def hidden_from_modes() -> AbstractContextManager[Any]:
 
 def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+# Replays
+
+storage_id = torch._C._storage_address  # type: ignore[attr-defined]
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def plain_stream() -> tuple[int, int] | None:
+    """The current device and stream, unless a graph is being captured or a mode is on."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    index = torch._C._cuda_getDevice()
+    return index, torch._C._cuda_getCurrentRawStream(index)
+
+
+class _Listening(TorchDispatchMode):
+    listener: Callable[..., None]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        self.listener(op, args, kwargs or {}, result)
+        return result
+
+
+@contextmanager
+def after_each_op(listener: Callable[..., None]) -> Iterator[None]:
+    """Not `with mode`, which also sets flags that all threads share."""
+    mode = _Listening()
+    mode.listener = listener
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 # Collectives

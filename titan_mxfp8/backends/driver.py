@@ -4,7 +4,8 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .structs import TensorMap
 _C_NAMES = {torch.bfloat16: "bf16", torch.float32: "float", torch.float8_e4m3fn: "e4m3"}
 _C_NAMES |= {torch.int32: "int", torch.int64: "i64"}
 _TMA_TYPES = {1: "UINT8", 2: "BFLOAT16", 4: "FLOAT32"}
+_listeners: dict[int, Callable[..., None]] = {}  # by thread
 
 
 def driver_version() -> str:
@@ -38,6 +40,23 @@ def _context(index: int) -> Iterator[None]:
         yield
     finally:
         driver.cuCtxPopCurrent()
+
+
+def in_context(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    if driver.cuCtxGetCurrent()[1] == _primary_context(index):
+        return function(*arguments)
+    with _context(index):
+        return function(*arguments)
+
+
+@contextmanager
+def heard_by(listener: Callable[..., None]) -> Iterator[None]:
+    """Tells of each launch and TMA map of this thread: see recording.py."""
+    _listeners[get_ident()] = listener
+    try:
+        yield
+    finally:
+        del _listeners[get_ident()]
 
 
 def spell(name: str, *constants: Any) -> str:
@@ -98,6 +117,21 @@ def launch(
     )
     if result[0]:
         checked(result)
+    if _listeners and (listener := _listeners.get(get_ident())):
+        shape = function, blocks, 1, 1, threads, 1, 1, shared, driver.CUstream(stream)
+        listener("launch", arguments, device, partial(_prepared, shape, offsets))
+
+
+def _prepared(shape: tuple[Any, ...], offsets: tuple[int, ...], arguments: Any) -> Callable:
+    """Launches with whatever `arguments` holds by then. The context must be current."""
+    pointers, alive = _pointers(ctypes.addressof(arguments), offsets)
+    enqueue = partial(driver.cuLaunchKernel, *shape, pointers, 0)
+
+    def start(_alive: object = (arguments, alive)) -> None:
+        if (result := enqueue())[0]:
+            checked(result)
+
+    return start
 
 
 @cache
@@ -117,8 +151,16 @@ def stream_counters(index: int, stream: int) -> int:
 Layout = tuple[tuple[int, int, int, int], tuple[int, int, int], tuple[int, int]]
 
 
+def tensor_map(index: int, *description: Any) -> TensorMap:
+    """`encoded_map`, in a way that a replay can follow."""
+    encoded = encoded_map(index, *description)
+    if _listeners and (listener := _listeners.get(get_ident())):
+        listener("tensor_map", encoded, *description)
+    return encoded
+
+
 @lru_cache(maxsize=16384)  # the allocator hands out the same addresses step after step
-def tensor_map(
+def encoded_map(
     index: int, address: int, item_size: int, layout: Callable[..., Layout], *sizes: int
 ) -> TensorMap:
     """The TMA map of `layout(item_size, *sizes)`."""

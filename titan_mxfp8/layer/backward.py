@@ -37,20 +37,34 @@ def serve_split_schedules() -> None:
     compat.wrap_input_passes(_input_pass)
 
 
-def save(ctx: Any, record: tuple[Any, ...], layout: Layout) -> None:
+def is_split() -> bool:
+    """Whether the weights' gradients will be asked for in a pass of their own."""
+    return not torch.compiler.is_compiling() and bool(_input_passes)
+
+
+def packed(record: tuple[Any, ...], layout: Layout) -> tuple[list[Any], list[Any]]:
+    """Its tensors, and its other leaves. Inside a replayed pass, this costs nothing."""
     leaves, tensors = flatten(record, layout), []
     for index in layout.tensors:
         tensors.append(leaves[index])
         leaves[index] = None
-    ctx.constants = leaves
+    return tensors, leaves
+
+
+def unpacked(tensors: Sequence[Any], constants: Sequence[Any], layout: Layout) -> Any:
+    leaves = list(constants)
+    for index, tensor in zip(layout.tensors, tensors):  # noqa: B905
+        leaves[index] = tensor
+    return unflatten(leaves, layout)
+
+
+def save(ctx: Any, record: tuple[Any, ...], layout: Layout) -> None:
+    tensors, ctx.constants = packed(record, layout)
     ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any, layout: Layout) -> Any:
-    leaves = list(ctx.constants)
-    for index, tensor in zip(layout.tensors, ctx.saved_tensors):  # noqa: B905
-        leaves[index] = tensor
-    return unflatten(leaves, layout)
+    return unpacked(ctx.saved_tensors, ctx.constants, layout)
 
 
 def refuse_second_order() -> None:
@@ -71,7 +85,7 @@ def run(ctx: Any, grad: Tensor, inputs: int, input_pass: InputPass) -> tuple[Ten
             return None, *[None] * inputs, *weight_pass(weight_needs)
     input_grads, weight_pass = input_pass(ctx, compat.arrived(grad), needs, has_weights)
     weight_grads: Grads = [None] * len(weight_needs)
-    if has_weights and is_eager and _input_passes:
+    if has_weights and is_split():
         ctx.weight_pass = weight_pass
     elif has_weights:
         weight_grads = weight_pass(weight_needs)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..backends import backend_name, select
 from ..backends.interface import Backend
+from ..backends.replay import replayed
 from ..backends.shapes import Shapes
 from ..compat import is_watched
 from .records import Layout, flatten, layout_of, unflatten
@@ -60,18 +61,23 @@ def operator(stage: Callable[Concatenate[Backend, P], R]) -> Callable[Concatenat
     arguments, results = layout_of(NamedTuple("Arguments", hints)), layout_of(result)  # type: ignore[misc, operator]
     name, is_single = stage.__name__, len(results.leaves) == 1
 
-    def flat(choose: Callable[[torch.device, str], Any]) -> Callable[..., Any]:
-        def run(*leaves: Any) -> Any:
-            given = unflatten(leaves[:-1], arguments)
-            result = stage(choose(leaves[0].device, leaves[-1]), *given)  # type: ignore[call-arg]
-            return _apart(flatten(result, results), leaves)
+    def flat(backend: Any, *leaves: Any) -> Any:
+        result = stage(backend, *unflatten(leaves, arguments))  # type: ignore[call-arg]
+        return _apart(flatten(result, results), leaves)
 
-        return run
+    flat.__qualname__ = name
+    planned = replayed(flat)
+
+    def real(*leaves: Any) -> Any:
+        return planned(select(leaves[0].device, leaves[-1]), *leaves[:-1])
+
+    def fake(*leaves: Any) -> Any:
+        return flat(Shapes(backend_name(leaves[0].device, leaves[-1])), *leaves[:-1])
 
     _LIBRARY.define(name + _schema(arguments, results), tags=[torch.Tag.needs_exact_strides])
-    _LIBRARY.impl(name, flat(select), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     op = getattr(torch.ops.titan_mxfp8, name).default
-    torch.library.register_fake(op, flat(lambda *key: Shapes(backend_name(*key))), lib=_LIBRARY)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
 
     def call(run_on: Runner, *given: Any) -> Any:
         if type(run_on) is not str:

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..backends import select
+from ..backends.replay import replayed
 from ..formats import TiedTiles, Tiles
 from ..ops import stages
 from ..ops.library import Runner
-from ..ops.stages import Factors, Matrix, Storage
+from ..ops.stages import Factors, Gradient, Matrix, Storage
 from .gathered import GatheredWeight
 
 
@@ -34,6 +35,13 @@ def _data(weight: Tensor) -> Tensor | Tiles:
     return compat.arrived(weight)
 
 
+@replayed
+def cast_matrix(run_on: Runner, matrix: Matrix, keep: bool) -> tuple[TiedTiles, Matrix]:
+    """The forward GEMM's operand, and what to save for the input gradient."""
+    forward, backward = stages.cast_weight(run_on, matrix, keep)
+    return forward, Matrix(None, None, backward, matrix.storage) if keep else matrix
+
+
 class Projection(NamedTuple):
     """The weight of one GEMM, in one or two parameters. Of a DTensor, it takes the shard."""
 
@@ -50,16 +58,32 @@ class Projection(NamedTuple):
         return Matrix(_data(self.parameters[0]), second, None, self.storage)
 
     def cast(self, run_on: Runner, keep: bool) -> tuple[TiedTiles, Matrix]:
-        """The forward GEMM's operand, and what to save for the input gradient."""
-        matrix = self.matrix()
-        forward, backward = stages.cast_weight(run_on, matrix, keep)
-        return forward, Matrix(None, None, backward, self.storage) if keep else matrix
+        return cast_matrix(run_on, self.matrix(), keep)
 
     def sink(self) -> "Sink":
         adds = self.policy.add_to_grad and not torch.compiler.is_compiling()
         leaves = self.parameters if adds and all(p.is_leaf for p in self.parameters) else ()
         wraps = [compat.sharded_like(parameter) for parameter in self.parameters]
         return Sink(self.storage, self.parameters[0].dtype, leaves, wraps)
+
+
+class Target(NamedTuple):
+    """What a weight's gradient is written to. A replayed pass can take it."""
+
+    storage: Storage
+    dtype: torch.dtype
+    grads: list[Any] | None  # those that the GEMM adds to
+
+
+@replayed
+def write_gradient(run_on: Runner, factors: Factors, target: Target) -> Gradient | None:
+    """None if it was added to the target's `grads`."""
+    storage, dtype, grads = target
+    if grads is None:
+        return stages.weight_grad(run_on, factors, storage, dtype)
+    backend = select(factors.rows.values.device, run_on) if isinstance(run_on, str) else run_on
+    stages.write_weight_grad(backend, factors, storage, grads, accumulate=True)
+    return None
 
 
 class Sink(NamedTuple):
@@ -70,24 +94,29 @@ class Sink(NamedTuple):
     leaves: Sequence[Tensor]  # those whose `.grad` the GEMM may add to
     wraps: Sequence[Callable[[Tensor], Tensor] | None]
 
-    def gradients(
-        self, run_on: Runner, factors: Factors, needs: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """One for each parameter, or None where autograd has nothing more to do."""
+    def target(self, needs: Sequence[bool]) -> Target | None:
+        """None if no parameter needs its gradient."""
         if self.leaves and all(needs) and compat.fills_every_grad():
             grads = [_addable_grad(leaf) for leaf in self.leaves]
             if all(grad is not None for grad in grads):
-                device = factors.rows.values.device
-                backend = select(device, run_on) if isinstance(run_on, str) else run_on
-                stages.write_weight_grad(backend, factors, self.storage, grads, accumulate=True)
-                return [None] * len(needs)
-        if not any(needs):
-            return [None] * len(needs)
-        fresh: Any = stages.weight_grad(run_on, factors, self.storage, self.dtype)
+                return Target(self.storage, self.dtype, grads)
+        return Target(self.storage, self.dtype, None) if any(needs) else None
+
+    def for_autograd(self, fresh: Any) -> list[Tensor | None]:
+        """From `write_gradient`: one for each parameter, or None where nothing is left to do."""
+        if fresh is None:
+            return [None] * len(self.wraps)
         return [
             grad if wrap is None else wrap(grad)
             for grad, wrap in zip(fresh, self.wraps)  # noqa: B905
         ]
+
+    def gradients(
+        self, run_on: Runner, factors: Factors, needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        target = self.target(needs)
+        fresh = None if target is None else write_gradient(run_on, factors, target)
+        return self.for_autograd(fresh)
 
 
 def _addable_grad(leaf: Tensor) -> Tensor | None:
