@@ -1,42 +1,24 @@
-"""The expert layer with PyTorch between its GEMMs, for adapters and for any gating function.
+"""The expert layer with PyTorch between its GEMMs, for any gating function and any weights.
 
 T tokens, K experts per token, R routed rows, E experts, D model width, H hidden width,
-P pre-activations of a row, r the rank of an adapter.
+P pre-activations of a row.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import BLOCK, Gating, Routing
+from ..formats import Gating
 from ..ops import output_bias, stages
 from ..ops.library import runner
 from ..ops.stages import Storage
 from ..weights.projection import Projection
+from .adapter import Adapter, change
 from .checks import check_experts
 from .experts import Weights
-from .linear import cast_input
 from .options import Options
 from .product import product
-
-
-class Adapter(NamedTuple):
-    """Stands for `left @ right` added to a weight, in the shape that the weight is stored in.
-
-    It has GEMMs of its own. The sum, cast to MXFP8, would lose all of it that is under half a step.
-    """
-
-    left: Tensor  # [E, rows, r]
-    right: Tensor  # [E, r, columns]
-
-    def in_order(self, flipped: bool) -> tuple[Tensor, Tensor]:
-        """As an input meets them, with a rank of whole blocks."""
-        missing = -self.left.shape[2] % BLOCK
-        left, right = F.pad(self.left, (0, missing)), F.pad(self.right, (0, 0, 0, missing))
-        return (left, right) if flipped else (right, left)
 
 
 def unfused_experts(
@@ -56,22 +38,19 @@ def unfused_experts(
     check_experts(x_TD, scores_TK, ids_TK, weights, options.activation, ranks=1)
     backend, bf16 = options.backend, torch.bfloat16
     slots = stages.route(runner(backend, ids_TK), ids_TK, weights.down.shape[0], options.num_rows)
-    rows, slot_R = Routing(slots.offs_E), slots.slot_R
+    slot_R = slots.slot_R
     (gate_up,) = [w for w in (weights.gate, weights.up) if w is not None]
     assert slot_R is not None
 
     def adapted(x: Tensor, weight: Tensor, adapter: Adapter | None, to_tokens: bool) -> Tensor:
-        def of(matrix: Tensor) -> Projection:
-            return Projection([matrix], Storage(flipped=weights.flipped), options.policy)
-
-        cast, dtype = cast_input(x, options), x_TD.dtype if to_tokens else bf16
-        out = product(x, of(weight), slots, dtype, backend, cast, to_tokens)
-        if adapter is None:
-            return out
-        first, second = adapter.in_order(weights.flipped)
-        before, after = (rows, slots) if to_tokens else (slots, rows)
-        inner_Rr = product(x, of(first), before, bf16, backend, cast)
-        return out + product(inner_Rr, of(second), after, dtype, backend, None, to_tokens)
+        if adapter is not None:
+            adapter.check(weight, weights.flipped)
+        projection = Projection([weight], Storage(flipped=weights.flipped), options.policy)
+        dtype = x_TD.dtype if to_tokens else bf16
+        out = product(x, projection, slots, dtype, backend, None, to_tokens)
+        return (
+            out if adapter is None else out + change(x, adapter, slots, dtype, backend, to_tokens)
+        )
 
     scores_R1 = scores_TK.flatten().index_select(0, slot_R)[:, None]
     pre_RP = adapted(x_TD, gate_up, gate_up_adapter, to_tokens=False)

@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from ...formats import Activation
 from ...layer import decode
+from ...layer.adapted import adapted_experts, are_frozen
 from ...layer.experts import Weights, apply_experts
 from ...layer.options import Options
 from ...layer.unfused import unfused_experts
@@ -90,16 +91,20 @@ def run(
     activate: Callable[[Tensor], Tensor],
     activation: Activation | None = None,
 ) -> Tensor:
-    """The fused layer if there is an `activation` and no adapter, or else the unfused one."""
+    """The fused layer if there is an `activation`. With adapters, the matrices must be frozen."""
     _check(experts, weights)
     held = getattr(experts, "mxfp8_adapters", {})
     adapters: list[Any] = [held.get(name) for name in matrices(experts)]
+    if weights.flipped:
+        adapters = [adapter and adapter.transposed() for adapter in adapters]
     if options.num_rows is None and decode.is_decoding(ids_TK, weights):
         adapters = [adapter and decode.chosen(adapter, ids_TK) for adapter in adapters]
         weights, ids_TK = decode.chosen(weights, ids_TK), decode.own_ids(ids_TK)
     routed = without_fp16(x_TD), scores_TK, ids_TK, weights
-    if activation is None or held:
+    if activation is None or (held and not are_frozen(weights)):
         out_TD = unfused_experts(*routed, options, activate, *adapters)
+    elif held:
+        out_TD = adapted_experts(*routed, options._replace(activation=activation), *adapters)
     else:
         out_TD = apply_experts(*routed, options._replace(activation=activation))
     return out_TD.to(x_TD.dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ...layer.unfused import Adapter
+from ...layer.adapter import Adapter
 from .experts import matrices
 
 
@@ -34,11 +34,21 @@ def patch(is_ours: Callable[[nn.Module], bool]) -> None:
     wrapper_class._activate_lora = activate
 
 
+def _adapter(wrapper: Any, name: str) -> Adapter:
+    """For the weight as it is stored. `get_delta_factors` would launch a cast for each factor."""
+    a, b, E = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
+    first, second = a.reshape(E, -1, a.shape[1]), b.reshape(b.shape[0], -1, E).permute(2, 0, 1)
+    adapter = Adapter(first, second, float(wrapper.scaling[name]))
+    return adapter if wrapper._did_swap_in_out_features else adapter.transposed()
+
+
 def _joined(wrapper: Any, names: list[str]) -> Adapter:
     """Adapters add up to one whose rank is the sum of theirs."""
-    factors = [wrapper.get_delta_factors(name) for name in names]
-    left = torch.cat([left * scaling for left, _, scaling in factors], 2)
-    return Adapter(left, torch.cat([right for _, right, _ in factors], 1))
+    adapters = [_adapter(wrapper, name) for name in names]
+    if len(adapters) == 1:
+        return adapters[0]
+    first = torch.cat([adapter.first * adapter.scale for adapter in adapters], 1)
+    return Adapter(first, torch.cat([adapter.second for adapter in adapters], 2))
 
 
 @contextmanager

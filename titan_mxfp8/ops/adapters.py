@@ -1,0 +1,69 @@
+"""The stages that adapters add to the expert layer.
+
+T tokens, K experts per token, R routed rows, E experts, H hidden width, P pre-activations of a row,
+N and C the outputs and inputs of a projection, r the rank of an adapter.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import low_rank_reference, reference
+from ..backends.interface import Backend
+from ..backends.shapes import Shapes
+from ..formats import Gating, HiddenGrads, Routing, TiedRows
+from .library import operator
+
+
+@cache
+def _gemms(backend: Backend) -> Any:
+    """A build of torch for CPUs has no Triton."""
+    is_reference = backend is reference
+    return low_rank_reference if is_reference else import_module("..backends.low_rank", __package__)
+
+
+@operator
+def low_rank(
+    backend: Backend,
+    a_RC: Tensor | TiedRows,
+    w_ENC: Tensor,
+    scale: float,
+    base_RN: Tensor | None,
+    routing: Routing,
+) -> Tensor:
+    """Through one factor, in bf16. If the routing has slots, it goes from tokens to rows."""
+    rows = (
+        (a_RC if isinstance(a_RC, Tensor) else a_RC.values)
+        if routing.slot_R is None
+        else routing.slot_R
+    )
+    out_RN = w_ENC.new_empty(rows.shape[0], w_ENC.shape[1], dtype=torch.bfloat16)
+    if not isinstance(backend, Shapes):
+        _gemms(backend).matmul(a_RC, w_ENC, scale, base_RN, routing, out_RN)
+    return out_RN
+
+
+@operator
+def factor_grad(
+    backend: Backend, a_RC: Tensor | TiedRows, inner_Rr: Tensor, routing: Routing, like_ECr: Tensor
+) -> Tensor:
+    out_ECr = torch.empty_like(like_ECr)
+    if not isinstance(backend, Shapes):
+        _gemms(backend).factor_grad(a_RC, inner_Rr, routing, out_ECr)
+    return out_ECr
+
+
+@operator
+def sum_rows(backend: Backend, rows_RN: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
+    return backend.combine(rows_RN, row_TK, dtype)
+
+
+@operator
+def activation_grads(
+    backend: Backend, grad_RH: Tensor, pre_RP: Tensor, routing: Routing, gating: Gating
+) -> HiddenGrads:
+    """Back through `activate` alone, with no panels."""
+    return backend.activate_backward(grad_RH, pre_RP, routing, gating, None)
