@@ -13,8 +13,7 @@ from torch import Tensor
 from ..formats import MAX_EXPERTS, Routing, TiedRows
 from .cuda import ceil_div
 
-TILE_R = tl.constexpr(64)
-_OPERAND = tl.constexpr(tl.bfloat16)
+_TILE_R = 64
 
 
 @triton.jit
@@ -38,7 +37,7 @@ def _load_rows(  # type: ignore[no-untyped-def]
         scale = tl.maximum(byte << 23, 1 << 22).to(tl.float32, bitcast=True)  # as in mx.cuh
         blocks = tile.to(tl.float32).reshape(source.shape[0], COLUMNS // 32, 32)
         tile = (blocks * scale[:, :, None]).reshape(source.shape[0], COLUMNS)
-    return tile.to(_OPERAND)
+    return tile.to(tl.bfloat16)
 
 
 @triton.jit
@@ -46,7 +45,7 @@ def _matmul(  # type: ignore[no-untyped-def]
     values, scales, weight, base, out, ends, slots, factor,
     E: tl.constexpr, N: tl.constexpr, C: tl.constexpr, TOP_K: tl.constexpr,
     N_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
-    TILE_E: tl.constexpr, TILE_N: tl.constexpr, TILE_C: tl.constexpr,
+    TILE_E: tl.constexpr, TILE_R: tl.constexpr, TILE_N: tl.constexpr, TILE_C: tl.constexpr,
 ):  # fmt: skip
     across: tl.constexpr = (N + TILE_N - 1) // TILE_N
     tile, left = tl.program_id(0) // across, tl.program_id(0) % across * TILE_N
@@ -66,7 +65,7 @@ def _matmul(  # type: ignore[no-untyped-def]
         a = _load_rows(values, scales, source, row < end, first, C, TILE_C)
         depth = first + tl.arange(0, TILE_C)[:, None]
         b = tl.load(weight + depth * C_STRIDE, (depth < C) & (column < N)[None, :], other=0.0)
-        total = tl.dot(a, b.to(_OPERAND), total)
+        total = tl.dot(a, b.to(tl.bfloat16), total)
     at = row.to(tl.int64)[:, None] * N + column[None, :]
     inside = (row < end)[:, None] & (column < N)[None, :]
     total *= factor
@@ -79,7 +78,8 @@ def _matmul(  # type: ignore[no-untyped-def]
 def _factor_grad(  # type: ignore[no-untyped-def]
     values, scales, inner, out, ends, slots,
     C: tl.constexpr, RANK: tl.constexpr, TOP_K: tl.constexpr,
-    C_STRIDE: tl.constexpr, RANK_STRIDE: tl.constexpr, TILE_C: tl.constexpr, TILE_RANK: tl.constexpr,
+    C_STRIDE: tl.constexpr, RANK_STRIDE: tl.constexpr,
+    TILE_R: tl.constexpr, TILE_C: tl.constexpr, TILE_RANK: tl.constexpr,
 ):  # fmt: skip
     left, first, expert = tl.program_id(0) * TILE_C, tl.program_id(1) * TILE_RANK, tl.program_id(2)
     start, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
@@ -114,9 +114,9 @@ def matmul(
 ) -> None:
     (E, N, C), (offs_E, slot_R, _) = w_ENC.shape, routing
     tile_n = _tile(N, 128)
-    tiles = _tile(E, MAX_EXPERTS), tile_n, _tile(C, 128 if tile_n <= 32 else 64)
+    tiles = _tile(E, MAX_EXPERTS), _TILE_R, tile_n, _tile(C, 128 if tile_n <= 32 else 64)
     sizes = E, N, C, routing.top_k, *w_ENC.stride()[1:], *tiles
-    grid = ((out_RN.shape[0] // TILE_R.value + E) * ceil_div(N, tile_n),)
+    grid = ((out_RN.shape[0] // _TILE_R + E) * ceil_div(N, tile_n),)
     with torch.cuda.device_of(out_RN):
         _matmul[grid](*_operand(a_RC), w_ENC, base_RN, out_RN, offs_E, slot_R, scale, *sizes)
 
@@ -126,7 +126,7 @@ def factor_grad(
 ) -> None:
     (E, C, rank), (offs_E, slot_R, _) = out_ECr.shape, routing
     tile_c, tile_rank = _tile(C, 128), _tile(rank, 64)
-    sizes = C, rank, routing.top_k, *out_ECr.stride()[1:], tile_c, tile_rank
+    sizes = C, rank, routing.top_k, *out_ECr.stride()[1:], _TILE_R, tile_c, tile_rank
     grid = ceil_div(C, tile_c), ceil_div(rank, tile_rank), E
     with torch.cuda.device_of(out_ECr):
         _factor_grad[grid](*_operand(a_RC), inner_Rr, out_ECr, offs_E, slot_R, *sizes)

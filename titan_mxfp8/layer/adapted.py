@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.replay import replayed
 from ..compat import arrived, may_be_recomputed
 from ..formats import STRIPED, Activation, Gating, HiddenGrads, Routing, TiedRows
 from ..ops import output_bias, stages
@@ -48,6 +49,7 @@ _NONE: Any = Adapter(None, None)  # type: ignore[arg-type]
 # The frozen matrices' share of each pass. The adapters come between these.
 
 
+@replayed
 def _gate_up(
     run_on: Runner, x_TD: Tensor, ids_TK: Tensor, weight: Matrix, num_rows: int | None
 ) -> tuple[Tensor, Routing]:
@@ -56,6 +58,7 @@ def _gate_up(
     return stages.project(run_on, stages.cast_rows(run_on, x_TD), w_EPD, slots, _BF16), slots
 
 
+@replayed
 def _down(
     run_on: Runner, pre_RP: Tensor, slots: Routing, gating: Gating, weight: Matrix
 ) -> tuple[Tensor, TiedRows]:
@@ -65,6 +68,7 @@ def _down(
     return stages.down(run_on, hidden_RH, w_EDH, Routing(slots.offs_E), _BF16), hidden_RH
 
 
+@replayed
 def _back_through_down(
     run_on: Runner, grad_TD: Tensor, pre_RP: Tensor, slots: Routing, gating: Gating, weight: Matrix
 ) -> tuple[Tensor, TiedRows]:
@@ -73,6 +77,7 @@ def _back_through_down(
     return grad_RH, stages.activate(run_on, pre_RP, slots, gating)
 
 
+@replayed
 def _back_through_gate_up(
     run_on: Runner, grad_RH: Tensor, pre_RP: Tensor, slots: Routing, gating: Gating, weight: Matrix
 ) -> tuple[Tensor, HiddenGrads]:
