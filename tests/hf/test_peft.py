@@ -37,6 +37,17 @@ def routed(device, T=512):
     return torch.randn(T, 64, device=device), *torch.rand(T, 4, device=device).topk(2)[::-1]
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("trains_down", [False, True])
+def test_one_adapter_gets_peft_s_own_gradients(name, trains_down, device):
+    theirs = get_peft_model(build(name, "eager", num_experts_per_tok=4), lora([], EXPERTS[:1]))
+    experts_of(theirs).down_proj.requires_grad_(trains_down)
+    ours = convert(copy.deepcopy(draw_adapters(theirs, 0.1).to(device)))
+    grads, expected = grads_of(ours, device), grads_of(theirs, device)
+    assert list(grads) == list(expected) and len(grads) == 2 + trains_down
+    assert 0.01 < max(map(error, grads.values(), expected.values())) < 0.15
+
+
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "llama4_text"])
 def test_two_adapters_get_peft_s_own_gradients(name, device):
     # With every expert chosen, no rounding changes a token's route.

@@ -101,7 +101,7 @@ def test_it_compiles_whole_and_repeats_its_bits(device, fused):
 
 
 def test_no_replay_skips_a_launch_of_triton(monkeypatch):
-    monkeypatch.setattr(ops, "_gemms", lambda backend: gemms)
+    monkeypatch.setattr(ops, "_gemms", lambda is_reference: gemms)
     gemms, calls = Mock(), replay.SIGHTINGS + 2
     a, w, rows = torch.ones(8, 32), torch.ones(1, 32, 32), Routing(torch.tensor([8]).int())
     with dry_hopper():

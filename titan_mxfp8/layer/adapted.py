@@ -115,7 +115,7 @@ class _AdaptedExperts(torch.autograd.Function):
         if on_gate_up.first is not None:
             given = x_TD, inner_Rr, grads.pre_RP, grad_RD, (slots, rows)
             grad_RD, *gate_up_grads = on_gate_up.backward(run_on, *given)
-        x_grad_TD = sum_rows(run_on, grad_RD, slots.row_TK, x_TD.dtype)
+        x_grad_TD = sum_rows(run_on, grad_RD, slots, x_TD.dtype)
         return None, x_grad_TD, grads.scores_TK, grads.bias_EP, *gate_up_grads, *down_grads
 
 
@@ -167,7 +167,7 @@ def adapted_experts(
         out_RD, hidden_RH = _down(run_on, pre_RP, slots, gating, matrices[1])
         if down_adapter is not None:
             out_RD = on_down.outer(run_on, on_down.inner(run_on, hidden_RH, rows), out_RD, rows)
-        return sum_rows(run_on, out_RD, slots.row_TK, x_TD.dtype)
+        return sum_rows(run_on, out_RD, slots, x_TD.dtype)
 
     # A recomputation stops at the last tensor that is saved, so under a checkpoint we save first.
     saves_first = may_be_recomputed()

@@ -89,7 +89,7 @@ _SAVED = layout_of(_Saved)
 
 
 def _summed(run_on: Runner, rows_RN: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
-    return rows_RN if routing.row_TK is None else sum_rows(run_on, rows_RN, routing.row_TK, dtype)
+    return rows_RN if routing.row_TK is None else sum_rows(run_on, rows_RN, routing, dtype)
 
 
 class _Change(torch.autograd.Function):

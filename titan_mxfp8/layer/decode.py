@@ -20,9 +20,9 @@ def is_decoding(ids_TK: Tensor, weights: Weights) -> bool:
 
 def _chosen(stack: Tensor, ids_R: Tensor) -> Tensor:
     if not isinstance(stack, GatheredWeight):
-        return stack[ids_R]
-    values = stack.tile_values.view(torch.uint8)[ids_R].view(E4M3)
-    return GatheredWeight(values, stack.tile_scales[ids_R], stack.dtype)
+        return stack.index_select(0, ids_R)
+    values = stack.tile_values.view(torch.uint8).index_select(0, ids_R).view(E4M3)
+    return GatheredWeight(values, stack.tile_scales.index_select(0, ids_R), stack.dtype)
 
 
 def chosen(record: Any, ids_TK: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """The stages that adapters add to the expert layer.
 
-T tokens, K experts per token, R routed rows, E experts, H hidden width, P pre-activations of a row,
+R routed rows, E experts, H hidden width, P pre-activations of a row,
 N and C the outputs and inputs of a projection, r the rank of an adapter.
 """
 
@@ -19,9 +19,8 @@ from .library import operator
 
 
 @cache
-def _gemms(backend: Backend) -> Any:
+def _gemms(is_reference: bool) -> Any:
     """A build of torch for CPUs has no Triton."""
-    is_reference = backend is reference
     return low_rank_reference if is_reference else import_module("..backends.low_rank", __package__)
 
 
@@ -46,7 +45,7 @@ def low_rank(
     R = (values if routing.slot_R is None else routing.slot_R).shape[0]
     out_RN = _result(values, (R, w_ENC.shape[1]), (0, 1), torch.bfloat16)
     if not isinstance(backend, Shapes):
-        _gemms(backend).matmul(a_RC, w_ENC, scale, base_RN, routing, out_RN)
+        _gemms(backend is reference).matmul(a_RC, w_ENC, scale, base_RN, routing, out_RN)
     return out_RN
 
 
@@ -58,13 +57,14 @@ def factor_grad(
     order = (0, 1, 2) if like_ECr.is_contiguous() else (0, 2, 1)
     out_ECr = _result(like_ECr, like_ECr.shape, order, like_ECr.dtype)
     if not isinstance(backend, Shapes):
-        _gemms(backend).factor_grad(a_RC, inner_Rr, routing, out_ECr)
+        _gemms(backend is reference).factor_grad(a_RC, inner_Rr, routing, out_ECr)
     return out_ECr
 
 
 @operator
-def sum_rows(backend: Backend, rows_RN: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
-    return backend.combine(rows_RN, row_TK, dtype)
+def sum_rows(backend: Backend, rows_RN: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
+    assert routing.row_TK is not None
+    return backend.combine(rows_RN, routing.row_TK, dtype)
 
 
 @operator
