@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from titan_mxfp8 import convert
+from titan_mxfp8.hosts.transformers import norms
 
 from .section import OURS, Row, Settings, Shape, Step, race, relative_error
 from .training import compile_backend
@@ -18,6 +19,15 @@ PEER = "grouped_mm"
 # Qwen3-30B's. The vocabulary is cut with the layers, so the head keeps its share of a step.
 LAYERS, WORDS, HEAD = 48, 151936, 128
 SEQUENCE, PROMPT, RANK = 4096, 16, 16
+
+
+def _converted(model: Any, options: dict[str, Any]) -> Any:
+    """The peer has no options, or gets the fused norms alone."""
+    if options == {"norms": True}:
+        norms.fuse(norms.fusable(model))
+    elif options:
+        convert(model, **options)
+    return model
 
 
 class _Models:
@@ -73,9 +83,7 @@ class _Models:
         return step
 
     def full(self, compiled: bool, **options: Any) -> Step:
-        model = self.build(self.layers)
-        if options:
-            convert(model, **options)
+        model = _converted(self.build(self.layers), options)
         for layer in model.model.layers if compiled else ():
             layer.compile(backend=compile_backend(self.device))
         return self._training(model, self.tokens)
@@ -93,12 +101,10 @@ class _Models:
         with self.device:  # or they are drawn on the CPU, for seconds
             model = get_peft_model(model, adapters)
         # One sequence, which is what the whole model leaves room for on one card.
-        return self._training(convert(model, **options) if options else model, self.tokens[:1])
+        return self._training(_converted(model, options), self.tokens[:1])
 
     def generate(self, **options: Any) -> Step:
-        model = self.build(self.frozen_layers).eval().requires_grad_(False)
-        if options:
-            convert(model, **options)
+        model = _converted(self.build(self.frozen_layers).eval().requires_grad_(False), options)
 
         def step() -> list[Tensor]:
             out = model.generate(
@@ -122,17 +128,22 @@ def _peak(settings: Settings, step: Step, ms: float) -> Row:
     return {"peak MiB": torch.cuda.max_memory_allocated() / 2**20}
 
 
-def run(settings: Settings, shape: Shape) -> Iterator[Row]:
-    models = _Models(settings, shape)
-    with_linears = {"ours, linears": {"linears": True}}
+def _cases(models: _Models) -> dict[str, tuple[Callable[..., Step], dict[str, Any]]]:
+    """What builds each step, and its arms beside ours and the peer."""
+    linears = {"ours, linears": {"linears": True}}
     frozen = {"ours, frozen in MXFP8": {"frozen": "mxfp8"}}
-    cases: dict[str, tuple[Callable[..., Step], dict[str, Any]]] = {
-        "full step": (partial(models.full, False), with_linears),
-        "full step, compiled": (partial(models.full, True), {}),
-        "LoRA step": (models.lora, frozen),
+    # Fused norms owe nothing to MXFP8, so the peer gets them too.
+    fused = {"ours, norms": {"experts": True, "norms": True}, f"{PEER}, norms": {"norms": True}}
+    return {
+        "full step": (partial(models.full, False), linears | fused),
+        "full step, compiled": (partial(models.full, True), linears),
+        "LoRA step": (models.lora, frozen | fused),
         "generate": (models.generate, frozen),
     }
-    for case, (build, more) in cases.items():
+
+
+def run(settings: Settings, shape: Shape) -> Iterator[Row]:
+    for case, (build, more) in _cases(_Models(settings, shape)).items():
         variants = {OURS: {"experts": True}, **more, PEER: {}}
         arms = {name: partial(build, **options) for name, options in variants.items()}
         error = partial(relative_error, expected=build()())
