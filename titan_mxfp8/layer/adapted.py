@@ -98,10 +98,9 @@ class _AdaptedExperts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor | None, ...]:
         backward.refuse_second_order()
-        x_TD, inner_Rr, pre_RP, slots, gating, gate_up, down, *adapters = backward.saved(
-            ctx, _SAVED
-        )
-        grad_TD, rows, (on_gate_up, on_down) = arrived(grad_TD), Routing(slots.offs_E), adapters
+        saved = backward.saved(ctx, _SAVED)
+        x_TD, inner_Rr, pre_RP, slots, gating, gate_up, down, on_gate_up, on_down = saved
+        grad_TD, rows = arrived(grad_TD), Routing(slots.offs_E)
         run_on, gate_up_grads, down_grads = runner(ctx.backend, grad_TD), [None] * 2, [None] * 2
 
         grad_RH, hidden_RH = _back_through_down(run_on, grad_TD, pre_RP, slots, gating, down)
@@ -145,10 +144,8 @@ def adapted_experts(
     on_gate_up = _packed(gate_up_adapter, gate_up, weights.layout == STRIPED)
     on_down, bias_EP = _packed(down_adapter, down, False), weights.bias_as_rows_lie()
     factors, tokens_TD = (*on_gate_up[:2], *on_down[:2]), arrived(x_TD)
-    run_on, matrices = (
-        runner(options.backend, tokens_TD, *factors),
-        (gate_up.matrix(), down.matrix()),
-    )
+    matrices = gate_up.matrix(), down.matrix()
+    run_on = runner(options.backend, tokens_TD, *factors)
 
     with torch.no_grad():
         pre_RP, slots = _gate_up(run_on, tokens_TD, arrived(ids_TK), matrices[0], options.num_rows)
@@ -159,9 +156,8 @@ def adapted_experts(
         scores, bias = [
             x if x is None else arrived(x).float().contiguous() for x in (scores_TK, bias_EP)
         ]
-        gating = Gating(
-            scores, options.score_before_experts, options.activation, weights.layout, bias
-        )
+    score_before = options.score_before_experts
+    gating = Gating(scores, score_before, options.activation, weights.layout, bias)
 
     def finish() -> Tensor:
         out_RD, hidden_RH = _down(run_on, pre_RP, slots, gating, matrices[1])
@@ -180,5 +176,5 @@ def adapted_experts(
             out_TD.data = finish()
     if weights.down_bias is None:
         return out_TD
-    gating = Gating(scores_TK.float(), options.score_before_experts)
+    gating = Gating(scores_TK.float(), score_before)
     return output_bias.forward(out_TD, weights.down_bias, gating, ids_TK)
