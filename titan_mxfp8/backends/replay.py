@@ -1,6 +1,6 @@
 """Spares the host a pass's Python: once its shapes have come often enough, it runs from a plan."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, wraps
 from threading import get_ident
@@ -8,7 +8,8 @@ from types import ModuleType, NoneType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import Parameter
 
 from .. import compat
 from . import reference
@@ -38,22 +39,26 @@ def paused() -> Iterator[None]:
         _pauses.pop()
 
 
-def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:
-    """Adds to `key` and `tensors`. False if a value is of a kind that no key can stand for."""
+def _describe(values: list[Any], key: list[Any]) -> tuple[list[Tensor], list[int]] | None:
+    """Adds to `key`, and gives the tensors and their addresses. None if no key would do."""
+    tensors, addresses = [], []
     for value in values:
-        kind = type(value)
-        if kind in CONSTANTS:
+        if (kind := type(value)) in CONSTANTS:
             key.append(value)
-        elif kind is Tensor or kind is nn.Parameter:
-            key += value.shape, value.stride(), value.dtype, value.get_device()
+        elif kind is Tensor or kind is Parameter:
+            if not (address := value.data_ptr()):  # it is empty, or autograd's zeros
+                return None
+            key += value.shape, value.stride(), value.dtype, value.get_device(), address % 16
             tensors.append(value)
-        elif kind is list or isinstance(value, tuple):
+            addresses.append(address)
+        elif isinstance(value, (tuple, list)):
             key += kind, len(value)
-            if not _describe(value, key, tensors):
-                return False
+            values += value
         else:
-            return False
-    return True
+            return None
+    if len(set(map(compat.storage_id, tensors))) < len(tensors):
+        key += _aliasing(tensors, addresses)
+    return tensors, addresses
 
 
 def _aliasing(tensors: list[Tensor], addresses: list[int]) -> Iterator[tuple[int, int, int]]:
@@ -81,19 +86,10 @@ def replayed(function: F) -> F:
         if (thread := get_ident()) in _in_a_pass or (place := compat.plain_stream()) is None:
             return function(run_on, *arguments)
         key: list[Any] = [run_on, place, thread]  # a plan writes to its structs, so none is shared
-        tensors: list[Tensor] = []
-        if not _describe(arguments, key, tensors):
+        if (inputs := _describe([*arguments], key)) is None:
             return function(run_on, *arguments)
-        addresses = list(map(Tensor.data_ptr, tensors))
-        for address in addresses:
-            if not address:  # it is empty, or autograd's zeros
-                return function(run_on, *arguments)
-            key.append(address % 16)
-        if len(set(map(compat.storage_id, tensors))) < len(tensors):
-            key += _aliasing(tensors, addresses)
-        entry = entry_of(*key)
-        if entry.plan is not None:
-            return entry.plan(tensors, addresses)
+        if (entry := entry_of(*key)).plan is not None:
+            return entry.plan(*inputs)
         entry.sightings += 1
         _in_a_pass.add(thread)
         try:
@@ -101,7 +97,7 @@ def replayed(function: F) -> F:
                 return function(run_on, *arguments)
             from .recording import record  # only CUDA builds of torch can import it
 
-            result, entry.plan = record(function, (run_on, *arguments), tensors, *place)
+            result, entry.plan = record(function, (run_on, *arguments), inputs[0], *place)
             return result
         finally:
             _in_a_pass.remove(thread)

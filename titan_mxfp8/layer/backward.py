@@ -44,17 +44,14 @@ def is_split() -> bool:
 
 def packed(record: tuple[Any, ...], layout: Layout) -> tuple[list[Any], list[Any]]:
     """Its tensors, and its other leaves. Inside a replayed pass, this costs nothing."""
-    leaves, tensors = flatten(record, layout), []
-    for index in layout.tensors:
-        tensors.append(leaves[index])
-        leaves[index] = None
-    return tensors, leaves
+    leaves = flatten(record, layout)
+    return [leaves[index] for index in layout.tensors], [leaves[index] for index in layout.others]
 
 
 def unpacked(tensors: Sequence[Any], constants: Sequence[Any], layout: Layout) -> Any:
-    leaves = list(constants)
-    for index, tensor in zip(layout.tensors, tensors):  # noqa: B905
-        leaves[index] = tensor
+    leaves = list(tensors)
+    for index, constant in zip(layout.others, constants):  # noqa: B905
+        leaves.insert(index, constant)
     return unflatten(leaves, layout)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..backends.replay import replayed
 from ..compat import arrived
-from ..formats import Routing, Rows, TiedRows, TiedTiles
+from ..formats import Routing, Rows, TiedRows
 from ..ops import stages
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
@@ -33,16 +33,6 @@ class _Saved(NamedTuple):
 _SAVED = layout_of(_Saved, whole=(Storage,))
 
 
-class _Call(NamedTuple):
-    backend: str
-    projection: Projection
-    routing: Routing
-    dtype: torch.dtype
-    cast_MC: TiedRows | None
-    keeps_cast: bool
-    to_tokens: bool
-
-
 def _values(x: Tensor | Rows) -> Tensor:
     return x.values if isinstance(x, Rows) else x
 
@@ -52,37 +42,34 @@ def _tied(run_on: Runner, x: Tensor | Rows | TiedRows) -> TiedRows:
 
 
 @replayed
-def _multiply(
+def _forward(
     run_on: Runner,
-    x_MC: TiedRows,
-    w_ENC: TiedTiles,
+    x: Tensor | Rows | TiedRows,
+    weight: Matrix,
     routing: Routing,
     dtype: torch.dtype,
     to_tokens: bool,
-) -> Tensor:
-    return (stages.down if to_tokens else stages.project)(run_on, x_MC, w_ENC, routing, dtype)
-
-
-@replayed
-def _operands(
-    run_on: Runner, x: Any, weight: Matrix, routing: Routing, keeps_cast: bool, keeps_x: bool
-) -> tuple[TiedRows, TiedTiles, tuple[list[Any], list[Any]]]:
-    """Those of the forward GEMM, and what the backward pass needs."""
+    keeps_cast: bool,
+    keeps_x: bool,
+) -> tuple[Tensor, list[Any], list[Any]]:
+    """The result, and what `_backward` needs."""
     x_MC, (w_ENC, weight) = _tied(run_on, x), cast_matrix(run_on, weight, keeps_cast)
-    return x_MC, w_ENC, backward.packed(_Saved(x_MC if keeps_x else None, weight, routing), _SAVED)
+    out = (stages.down if to_tokens else stages.project)(run_on, x_MC, w_ENC, routing, dtype)
+    return out, *backward.packed(_Saved(x_MC if keeps_x else None, weight, routing), _SAVED)
 
 
 @replayed
-def _gradients(
+def _backward(
     run_on: Runner,
-    grad: Any,
-    saved: tuple[Sequence[Any], Sequence[Any]],
+    grad: Tensor | Rows | TiedRows,
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
     to_tokens: bool,
     x_dtype: torch.dtype | None,
     target: Target | None,
 ) -> tuple[TiedRows | None, Tensor | None, Gradient | None]:
-    """The input's, if it has a dtype, and the weight's. With no `target`, also the cast `grad`."""
-    x_MC, weight, routing = backward.unpacked(*saved, _SAVED)
+    """The cast `grad` if the weight has no `target`, then x's gradient and the weight's."""
+    x_MC, weight, routing = backward.unpacked(tensors, constants, _SAVED)
     grad_MN, grad_MC = _tied(run_on, grad), None
     if x_dtype is not None:
         back = stages.rows_grad if to_tokens else stages.input_grad
@@ -99,35 +86,33 @@ def _gradients(
 def _input_pass(
     ctx: Any, grad: Tensor, needs: Sequence[bool], has_weights: bool
 ) -> tuple[Callable[[], Grads], WeightPass]:
-    sink, to_tokens, saved = ctx.sink, ctx.to_tokens, (ctx.saved_tensors, ctx.constants)
-    rows, x_dtype = from_mx_tensor(grad), ctx.x_dtype if needs[0] else None
-    run_on = runner(ctx.backend, _values(rows))
+    backend, sink, x_dtype, constants, to_tokens = ctx.call
+    rows, saved = from_mx_tensor(grad), (ctx.saved_tensors, constants, to_tokens)
+    run_on = runner(backend, _values(rows))
     target = None if backward.is_split() else sink.target([has_weights])
-    grad_MN, grad_MC, fresh = _gradients(run_on, rows, saved, to_tokens, x_dtype, target)
+    grad_MN, grad_MC, fresh = _backward(run_on, rows, *saved, x_dtype if needs[0] else None, target)
 
     def weight_pass(needs: Sequence[bool]) -> Grads:
         if grad_MN is None:
             return sink.for_autograd(fresh)
-        late = _gradients(run_on, grad_MN, saved, to_tokens, None, sink.target(needs))
-        return sink.for_autograd(late[2])
+        return sink.for_autograd(_backward(run_on, grad_MN, *saved, None, sink.target(needs))[2])
 
     return lambda: [grad_MC], weight_pass
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, weight: Tensor) -> Tensor:
-        backend, projection, routing, dtype, cast_MC, keeps_cast, to_tokens = call
-        rows = from_mx_tensor(arrived(x))
+    def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, weight: Tensor) -> Tensor:
+        projection, routing, dtype, backend, cast_MC, to_tokens, keeps_cast = call
+        rows, matrix = from_mx_tensor(arrived(x)), projection.matrix()
         run_on = runner(backend, _values(rows), routing.offs_E)
-        given, matrix = rows if cast_MC is None else cast_MC, projection.matrix()
-        x_MC, w_ENC, (tensors, ctx.constants) = _operands(
-            run_on, given, matrix, routing, keeps_cast, weight.requires_grad
+        rows = rows if cast_MC is None else cast_MC
+        out, tensors, constants = _forward(
+            run_on, rows, matrix, routing, dtype, to_tokens, keeps_cast, weight.requires_grad
         )
         ctx.save_for_backward(*tensors)
-        ctx.backend, ctx.sink, ctx.x_dtype = backend, projection.sink(), x.dtype
-        ctx.to_tokens = to_tokens
-        return _multiply(run_on, x_MC, w_ENC, routing, dtype, to_tokens)
+        ctx.call = backend, projection.sink(), x.dtype, constants, to_tokens
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad_MN: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,5 +133,5 @@ def product(
     If the routing has slots, it goes from tokens to rows, or with `to_tokens` back to their sums.
     """
     keeps_cast = projection.keeps_cast(torch.is_grad_enabled() and x_MC.requires_grad)
-    call = _Call(backend, projection, routing, dtype, cast_MC, keeps_cast, to_tokens)
+    call = projection, routing, dtype, backend, cast_MC, to_tokens, keeps_cast
     return _Product.apply(call, x_MC, projection.parameters[0])

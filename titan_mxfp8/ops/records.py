@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     fields: tuple["Layout", ...] = ()
     or_tensor: bool = False
     tensors: tuple[int, ...] = ()  # which leaves
+    others: tuple[int, ...] = ()
 
 
 def layout_of(hint: Any, name: str = "", *, whole: tuple[type, ...] = ()) -> Layout:
@@ -37,7 +38,8 @@ def layout_of(hint: Any, name: str = "", *, whole: tuple[type, ...] = ()) -> Lay
         for leaf, kind, may_be_none in field.leaves
     )
     tensors = tuple(index for index, (_, kind, _) in enumerate(leaves) if kind is Tensor)
-    return Layout(leaves, record, fields, Tensor in choices, tensors)
+    others = tuple(index for index in range(len(leaves)) if index not in tensors)
+    return Layout(leaves, record, fields, Tensor in choices, tensors, others)
 
 
 def flatten(value: Any, layout: Layout) -> list[Any]:
