@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from titan_mxfp8 import backends, compat
-from titan_mxfp8.backends import driver, hopper, structs
+from titan_mxfp8.backends import driver, hopper
 
 COUNTERS = 64  # plus the stream
 
@@ -44,7 +44,7 @@ def _load(index, kernel, constants, large_shared):
 @lru_cache(maxsize=16384)
 def _encoded_map(index, address, item_size, layout, *sizes):
     rest = hashlib.sha512(repr((item_size, layout(item_size, *sizes))).encode()).digest()
-    return structs.TensorMap.from_buffer_copy(address.to_bytes(64, "little") + rest)
+    return address.to_bytes(64, "little") + rest
 
 
 def _empty(shape, strides, dtype):

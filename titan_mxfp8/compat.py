@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 TRANSPARENT_WRAPPERS = (AsyncCollectiveTensor, FakeTensor, FunctionalTensor)
 assert_on_device = torch._assert_async
+may_autocast = torch._C._is_any_autocast_enabled  # to name a device costs as much as a launch
 # Modes, transforms and tracers each add a dispatch key to these two.
 _ORDINARY = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 
@@ -141,6 +142,13 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
 
 # False under `autograd.grad`, and under `backward(inputs=...)`.
 fills_every_grad = torch.autograd._is_checkpoint_valid
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, less the Python that only torch.func needs."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)
 
 
 def _pack_hook() -> Any:

@@ -126,12 +126,8 @@ def _prepared(shape: tuple[Any, ...], offsets: tuple[int, ...], arguments: Any) 
     """Launches with whatever `arguments` holds by then. The context must be current."""
     pointers, alive = _pointers(ctypes.addressof(arguments), offsets)
     enqueue = partial(driver.cuLaunchKernel, *shape, pointers, 0)
-
-    def start(_alive: object = (arguments, alive)) -> None:
-        if (result := enqueue())[0]:
-            checked(result)
-
-    return start
+    vars(enqueue)["alive"] = arguments, alive
+    return enqueue
 
 
 @cache
@@ -152,22 +148,22 @@ Layout = tuple[tuple[int, int, int, int], tuple[int, int, int], tuple[int, int]]
 
 
 def tensor_map(index: int, *description: Any) -> TensorMap:
-    """`encoded_map`, in a way that a replay can follow."""
+    """`encoded_map` as a field of a struct."""
     encoded = encoded_map(index, *description)
     if _listeners and (listener := _listeners.get(get_ident())):
         listener("tensor_map", encoded, *description)
-    return encoded
+    return TensorMap.from_buffer_copy(encoded)  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=16384)  # the allocator hands out the same addresses step after step
 def encoded_map(
     index: int, address: int, item_size: int, layout: Callable[..., Layout], *sizes: int
-) -> TensorMap:
+) -> bytes:
     """The TMA map of `layout(item_size, *sizes)`."""
     kind, *shape = _encoding(item_size, layout, sizes)
     with _context(index):
         encoded = checked(driver.cuTensorMapEncodeTiled(kind, 4, address, *shape))
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))  # type: ignore[attr-defined]
+    return ctypes.string_at(encoded.getPtr(), 128)
 
 
 @lru_cache(maxsize=1024)

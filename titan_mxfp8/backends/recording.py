@@ -1,33 +1,32 @@
 """Watches one run of a pass, and makes the plan that repeats it on other tensors.
 
-A plan's steps share a list of tensors and one of their addresses: first the inputs, then each
-tensor that a step makes. A root is a place in those lists.
+A plan's steps share a list of cells: first the input tensors, then constants and all that the steps
+make. A second list has the address of each cell's tensor.
 """
 
 import ctypes
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import compat
 from . import driver
+from .compiler import checked
 from .replay import CONSTANTS
 from .structs import TensorMap
 
 logger = logging.getLogger(__name__)
 Step = Callable[[list[Any], list[int]], Any]
-Getter = Callable[[list[Any]], Any]
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # with the shape and the strides
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # A plan calls these again. No value and no autocast changes the layout of their results.
 REPEATED = {"clone", "contiguous", "reshape", "to", "_to_copy", "zeros", "new_zeros", "cumsum"}
 REPEATED |= {"zero_", "fill_", "copy_", "add_"}
-_MAP_FIELD: Any = TensorMap * 1  # type: ignore[operator]
 
 
 class _NoPlan(Exception):
@@ -50,36 +49,30 @@ def _start(x: Tensor) -> int:
     return int(x.storage_offset()) * x.itemsize
 
 
-def _layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+def _layout(x: Tensor) -> Layout:
     return tuple(x.shape), x.stride(), x.dtype
 
 
-def _view(root: Tensor, distance: int, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-    offset = (_start(root) + distance) // dtype.itemsize
-    if dtype == root.dtype:
-        return root.detach().as_strided(shape, strides, offset)
-    return root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), offset, shape, strides)
+def _view(distance: int, shape: Any, strides: Any, dtype: torch.dtype, parts: Any) -> Tensor:
+    (base,) = parts
+    offset = (_start(base) + distance) // dtype.itemsize
+    if dtype == base.dtype:
+        return base.detach().as_strided(shape, strides, offset)
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
 
 
-def _allocation(shape: Any, strides: Any, dtype: torch.dtype) -> Step:
-    empty = compat.empty_on_current_gpu
-
-    def step(tensors: list[Any], addresses: list[int]) -> None:
-        tensors.append(new := empty(shape, strides, dtype))
-        addresses.append(new.data_ptr())
-
-    return step
+def _call(op: Any, names: list[str], parts: Iterable[Any]) -> Any:
+    args, values = parts
+    return op(*args, **dict(zip(names, values, strict=True)))
 
 
-def _repetition(op: Any, names: list[str], get: Getter, is_new: bool) -> Step:
-    def step(tensors: list[Any], addresses: list[int]) -> None:
-        args, values = get(tensors)
-        result = op(*args, **dict(zip(names, values, strict=True)))
-        if is_new:
-            tensors.append(result)
-            addresses.append(result.data_ptr())
+class _Memory(NamedTuple):
+    """A storage, and the tensor through which a plan reaches it."""
 
-    return step
+    span: range  # its addresses
+    cell: int
+    start: int  # of that tensor, in bytes
+    layout: Layout
 
 
 class _Recording:
@@ -87,54 +80,71 @@ class _Recording:
 
     def __init__(self, inputs: Sequence[Tensor], index: int, stream: int) -> None:
         self.index, self.stream = index, stream
-        self.steps: list[Step] = []
-        self.inputs = {id(x): root for root, x in enumerate(inputs)}
-        self.roots: list[tuple[int, int, Any]] = []  # the address, the start and the layout
-        self.storages: dict[int, tuple[int, range]] = {}  # its root, and its addresses
-        self.last_uses: dict[int, int] = {}  # the step, for each root
+        self.inputs = {id(x): cell for cell, x in enumerate(inputs)}
+        self.cells: list[Any] = [None] * len(inputs)  # as a replay finds them: the constants
+        self.memories: dict[int, _Memory] = {}  # by storage
         self.maps: dict[bytes, tuple[Any, ...]] = {}
-        self.first_new = len(inputs)
-        for x in inputs:
-            self._add(x)
+        self.steps: list[tuple[list[tuple[Any, ...]], Step]] = []  # each after its allocations
+        self.allocations: list[tuple[Any, ...]] = []  # before the next step
+        self.last_uses: dict[int, int] = {}  # the step, for each cell
+        for cell, x in enumerate(inputs):
+            self._place(x, cell)
+        self.first_new, self.last_allocation = len(inputs), 0
 
-    def _add(self, x: Tensor) -> None:
-        root, first = len(self.roots), x.data_ptr() - _start(x)
+    def _place(self, x: Tensor, cell: int) -> range:
+        first = x.data_ptr() - _start(x)
         span = range(first, first + x.untyped_storage().nbytes())
-        self.roots.append((x.data_ptr(), _start(x), _layout(x)))
-        if root >= self.first_new:  # those that it overlaps have been freed
-            for storage, (_, old) in list(self.storages.items()):
-                if max(old.start, span.start) < min(old.stop, span.stop):
-                    del self.storages[storage]
-        self.storages[compat.storage_id(x)], self.last_uses[root] = (root, span), len(self.steps)
+        self.memories[compat.storage_id(x)] = _Memory(span, cell, _start(x), _layout(x))
+        return span
 
-    def _locate(self, address: int) -> tuple[int, int]:
-        """Its root, and its distance from that."""
-        roots = [root for root, span in self.storages.values() if address in span]
-        if len(roots) != 1:
-            raise _NoPlan(f"a kernel takes an address that lies in {len(roots)} of its tensors")
-        self.last_uses[roots[0]] = len(self.steps)
-        return roots[0], address - self.roots[roots[0]][0]
+    def _use(self, cell: int) -> int:
+        self.last_uses[cell] = len(self.steps)
+        return cell
 
-    def _getter(self, value: Any) -> Getter:
-        """What finds the counterpart of `value` in a replay."""
+    def _new_cell(self, constant: Any = None) -> int:
+        self.cells.append(constant)
+        return len(self.cells) - 1
+
+    def _add(self, step: Step) -> None:
+        self.steps.append((self.allocations, step))
+        self.allocations = []
+
+    def _computed(self, make: Callable[[Any], Any], parts: list[int], is_new: bool = False) -> int:
+        cell, parts = self._use(self._new_cell()), [self._use(part) for part in parts]
+
+        def step(cells: list[Any], addresses: list[int]) -> None:
+            cells[cell] = make(map(cells.__getitem__, parts))
+            if is_new:
+                addresses[cell] = cells[cell].data_ptr()
+
+        self._add(step)
+        return cell
+
+    def _cell_of(self, value: Any) -> int:
+        """Where a replay will have the counterpart of `value`."""
         kind = type(value)
         if kind in CONSTANTS or kind in (torch.memory_format, torch.layout):
-            return lambda tensors: value
+            return self._new_cell(value)
+        if isinstance(value, tuple) and CONSTANTS.issuperset(map(type, value)):
+            return self._new_cell(value)
         if isinstance(value, tuple | list):
-            getters = [self._getter(item) for item in value]
             make = partial(tuple.__new__, kind) if hasattr(kind, "_fields") else kind
-            return lambda tensors: make([get(tensors) for get in getters])
+            return self._computed(make, [self._cell_of(item) for item in value])
         if id(value) in self.inputs:
-            return itemgetter(self.inputs[id(value)])
-        if kind is not Tensor or compat.storage_id(value) not in self.storages:
+            return self.inputs[id(value)]
+        if kind is not Tensor or compat.storage_id(value) not in self.memories:
             raise _NoPlan(f"it uses a {kind.__name__} that it was not given")
-        root, _ = self.storages[compat.storage_id(value)]
-        self.last_uses[root] = len(self.steps)
-        _, start, layout = self.roots[root]
-        distance, own = _start(value) - start, _layout(value)
-        if (distance, own) == (0, layout) and root >= self.first_new:
-            return itemgetter(root)
-        return lambda tensors: _view(tensors[root], distance, *own)
+        _, cell, start, layout = self.memories[compat.storage_id(value)]
+        if (_start(value), _layout(value)) == (start, layout) and cell >= self.first_new:
+            return cell
+        return self._computed(partial(_view, _start(value) - start, *_layout(value)), [cell])
+
+    def _locate(self, address: int) -> tuple[int, int]:
+        """The cell of a tensor, and the distance from that."""
+        found = [memory for memory in self.memories.values() if address in memory.span]
+        if len(found) != 1:
+            raise _NoPlan(f"a kernel takes an address that lies in {len(found)} of its tensors")
+        return self._use(found[0].cell), address - found[0].span.start - found[0].start
 
     def _check_place(self, device: torch.device) -> None:
         if device.index != self.index or compat.current_stream(self.index) != self.stream:
@@ -147,55 +157,67 @@ class _Recording:
         if (op.is_view or name == "_unsafe_view") and not is_new:
             return
         if name in _ALLOCATIONS:
-            step = _allocation(*_layout(result))
+            cell = self._use(self._new_cell())
+            self.allocations.append((cell, *_layout(result)))
         elif name in REPEATED:
-            step = _repetition(op, [*kwargs], self._getter([args, [*kwargs.values()]]), is_new)
+            parts = [self._cell_of(args), self._cell_of([*kwargs.values()])]
+            cell = self._computed(partial(_call, op, [*kwargs]), parts, is_new)
         else:
             raise _NoPlan(f"it calls {op}")
         self._check_place(result.device)
         if is_new:
-            self._add(result)
-        self.steps.append(step)
+            span, self.last_allocation = self._place(result, cell), self.last_uses[cell]
+            for storage, (old, other, _, _) in list(self.memories.items()):
+                if other != cell and max(old.start, span.start) < min(old.stop, span.stop):
+                    del self.memories[storage]  # it has been freed
 
-    def tensor_map(self, encoded: TensorMap, address: int, *rest: Any) -> None:
-        self.maps[bytes(encoded)] = address, rest  # type: ignore[call-overload]
+    def tensor_map(self, encoded: bytes, address: int, *rest: Any) -> None:
+        self.maps[encoded] = address, rest
 
     def launch(self, arguments: Any, device: torch.device, prepare: Callable[..., Any]) -> None:
         self._check_place(device)
         own = type(arguments).from_buffer_copy(arguments)
-        words, start = memoryview(own).cast("B").cast("Q"), prepare(own)
+        raw, enqueue = memoryview(own).cast("B"), prepare(own)
+        words = raw.cast("Q")
         index, encode, pointers, maps = self.index, driver.encoded_map, [], []
         for offset, kind in _address_fields(type(own)):
             if kind is not TensorMap:
                 if words[offset // 8] not in (0, driver.stream_counters(index, self.stream)):
                     pointers.append((offset // 8, *self._locate(words[offset // 8])))
-            elif any(encoded := bytes(field := _MAP_FIELD.from_buffer(own, offset))):
-                address, rest = self.maps.get(encoded, (0, ()))
+            elif any(field := raw[offset : offset + ctypes.sizeof(kind)]):
+                address, rest = self.maps.get(bytes(field), (0, ()))
                 maps.append((field, *self._locate(address), rest))
 
-        def step(tensors: list[Any], addresses: list[int]) -> None:
-            for word, root, distance in pointers:
-                words[word] = addresses[root] + distance
-            for field, root, distance, rest in maps:
-                field[0] = encode(index, addresses[root] + distance, *rest)
-            start()
+        def step(cells: list[Any], addresses: list[int]) -> None:
+            for word, cell, distance in pointers:
+                words[word] = addresses[cell] + distance
+            for field, cell, distance, rest in maps:
+                field[:] = encode(index, addresses[cell] + distance, *rest)
+            if (status := enqueue())[0]:
+                checked(status)
 
-        self.steps.append(step)
+        self._add(step)
 
     def plan(self, result: Any) -> Step:
         """It frees each tensor after its last use, which is no later than the run did."""
-        get, made = self._getter(result), range(self.first_new, len(self.roots))
-        steps = [
-            (step, [root for root in made if self.last_uses[root] == number])
-            for number, step in enumerate(self.steps)
-        ]
+        last = self._computed(next, [self._cell_of(result)])
+        blank, empty = self.cells[self.first_new :], compat.empty_on_current_gpu
+        steps = [(allocations, step, list[int]()) for allocations, step in self.steps]
+        for cell, number in self.last_uses.items():
+            if number < self.last_allocation:  # the others go when it returns
+                steps[number][2].append(cell)
 
-        def run(tensors: list[Any], addresses: list[int]) -> Any:
-            for step, spent in steps:
-                step(tensors, addresses)
-                for root in spent:
-                    tensors[root] = None
-            return get(tensors)
+        def run(cells: list[Any], addresses: list[int]) -> Any:
+            cells += blank
+            addresses += blank
+            for allocations, step, spent in steps:
+                for cell, shape, strides, dtype in allocations:
+                    cells[cell] = new = empty(shape, strides, dtype)
+                    addresses[cell] = new.data_ptr()
+                step(cells, addresses)
+                for cell in spent:
+                    cells[cell] = new = None
+            return cells[last]
 
         return partial(driver.in_context, self.index, run)
 

@@ -42,10 +42,10 @@ def is_split() -> bool:
     return not torch.compiler.is_compiling() and bool(_input_passes)
 
 
-def packed(record: tuple[Any, ...], layout: Layout) -> tuple[list[Any], list[Any]]:
+def packed(record: tuple[Any, ...], layout: Layout) -> tuple[list[Any], tuple[Any, ...]]:
     """Its tensors, and its other leaves. Inside a replayed pass, this costs nothing."""
     leaves = flatten(record, layout)
-    return [leaves[index] for index in layout.tensors], [leaves[index] for index in layout.others]
+    return [leaves[i] for i in layout.tensors], tuple([leaves[i] for i in layout.others])
 
 
 def unpacked(tensors: Sequence[Any], constants: Sequence[Any], layout: Layout) -> Any:

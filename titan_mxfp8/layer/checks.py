@@ -23,10 +23,9 @@ _KNOWN_WRAPPERS = (GatheredWeight, *TRANSPARENT_WRAPPERS)
 
 def _is_foreign_wrapper(tensor: Tensor) -> bool:
     """A wrapper has no memory of its own, so a kernel would get a null pointer."""
-    kind = type(tensor)
-    if kind is Tensor or kind is nn.Parameter or isinstance(tensor, _KNOWN_WRAPPERS):
+    if isinstance(tensor, _KNOWN_WRAPPERS):
         return False
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def check_tensor(
@@ -38,9 +37,10 @@ def check_tensor(
     mx: bool = False,
 ) -> None:
     """`axes` has one letter per axis, or is None for any rank. `mx` admits an `MXTensor`."""
-    if not isinstance(tensor, Tensor):
+    is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
+    if not is_plain and not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, but it is a {type(tensor).__name__}")
-    if _is_foreign_wrapper(tensor) and not (mx and hasattr(tensor, "qdata")):
+    if not is_plain and _is_foreign_wrapper(tensor) and not (mx and hasattr(tensor, "qdata")):
         raise TypeError(
             f"{name} must be a plain tensor, but it is a {type(tensor).__name__}. Pass the tensor "
             "that it wraps, such as a DTensor's to_local()."
@@ -83,10 +83,14 @@ def check_top_k(top_k: int) -> None:
 
 
 def check_devices(**tensors: Tensor | None) -> None:
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    if len(set(devices.values())) > 1:
-        places = ", ".join([f"{name} is on {device}" for name, device in devices.items()])
-        raise ValueError(f"all tensors must be on one device, but {places}")
+    device = None
+    for tensor in tensors.values():
+        if tensor is None:
+            continue
+        if device is not None and tensor.device != device:
+            places = [f"{name} is on {x.device}" for name, x in tensors.items() if x is not None]
+            raise ValueError(f"all tensors must be on one device, but {', '.join(places)}")
+        device = tensor.device
 
 
 def check_group(group: ProcessGroup) -> int:

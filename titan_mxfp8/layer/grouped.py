@@ -9,6 +9,8 @@ from ..weights.projection import Policy, Projection
 from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
 from .product import product
 
+_PLAIN, _FLIPPED, _POLICY = Storage(), Storage(flipped=True), Policy()
+
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """`torch._grouped_mm` with the forward GEMM and both gradient GEMMs in MXFP8.
@@ -20,11 +22,12 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     check_tensor("b", b, "EKN")
     check_tensor("offs", offs, "E", (torch.int32,))
     check_devices(a=a, b=b, offs=offs)
-    check_shape("b", b, (offs.shape[0], a.shape[1], b.shape[2]), "offs and a")
-    check_width("K, the width of a,", a.shape[1])
-    check_width("N, the last axis of b and the contraction of the input gradient,", b.shape[2])
-    check_counts(b.shape[0], a.shape[0])
+    (M, K), (E, _, N) = a.shape, b.shape
+    check_shape("b", b, (offs.shape[0], K, N), "offs and a")
+    check_width("K, the width of a,", K)
+    check_width("N, the last axis of b and the contraction of the input gradient,", N)
+    check_counts(E, M)
     # Tiles serve both directions, so cast `b` the way it lies in memory, never through a copy.
     flipped = b.stride(2) == 1
-    projection = Projection([b if flipped else b.mT], Storage(flipped=flipped), Policy())
+    projection = Projection([b], _FLIPPED if flipped else _PLAIN, _POLICY, not flipped)
     return product(a, projection, Routing(offs.contiguous()), a.dtype, "auto")

@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from ..compat import arrived
+from ..compat import arrived, may_autocast
 from ..formats import Routing, TiedRows
-from ..ops import stages
 from ..ops.library import runner
 from ..ops.stages import Storage
 from ..weights.projection import Projection
 from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
 from .options import Options
-from .product import product
+from .product import product, tied
+
+_DEFAULTS, _ONE_MATRIX, _ONE_GROUP = Options(), Storage(stacked=False), Routing()
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
     """bf16 under bf16 autocast, as for `F.linear`. Otherwise that of `x`."""
-    device = x.device.type
-    if x.is_meta or not torch.is_autocast_enabled(device):
+    if not may_autocast() or x.is_meta or not torch.is_autocast_enabled(device := x.device.type):
         return x.dtype
     return torch.bfloat16 if torch.get_autocast_dtype(device) == torch.bfloat16 else x.dtype
 
@@ -25,7 +25,7 @@ def result_dtype(x: Tensor) -> torch.dtype:
 def cast_input(x: Tensor, options: Options) -> TiedRows:
     """The cast that `apply_linear` would make, for an `x` that feeds several of them."""
     rows = arrived(x).detach().reshape(-1, x.shape[-1])
-    return stages.cast_rows(runner(options.backend, rows), rows)
+    return tied(runner(options.backend, rows), rows)
 
 
 def apply_linear(
@@ -48,8 +48,8 @@ def apply_linear(
     check_devices(x=x, weight=weight, bias=bias)
     flat, dtype = x.ndim == 2, result_dtype(x)  # even a view costs a node of autograd
     rows = x if flat else x.reshape(-1, K)
-    projection = Projection([weight], Storage(stacked=False), options.policy)
-    out = product(rows, projection, Routing(), dtype, options.backend, cast)
+    projection = Projection([weight], _ONE_MATRIX, options.policy)
+    out = product(rows, projection, _ONE_GROUP, dtype, options.backend, cast)
     out = out if bias is None else out + bias.to(dtype)
     return out if flat else out.view(*x.shape[:-1], N)
 
@@ -60,4 +60,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     `x` is [..., K], `weight` is [N, K] and `bias` is [N]; K and N are multiples of 32. Tensors are
     bf16 or fp32 in any mix, and each is cast from the dtype that it has.
     """
-    return apply_linear(x, weight, bias, Options())
+    return apply_linear(x, weight, bias, _DEFAULTS)

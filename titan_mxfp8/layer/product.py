@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends.replay import replayed
-from ..compat import arrived
+from ..compat import apply, arrived
 from ..formats import Routing, Rows, TiedRows
 from ..ops import stages
 from ..ops.library import Runner, runner
@@ -37,7 +37,8 @@ def _values(x: Tensor | Rows) -> Tensor:
     return x.values if isinstance(x, Rows) else x
 
 
-def _tied(run_on: Runner, x: Tensor | Rows | TiedRows) -> TiedRows:
+@replayed
+def tied(run_on: Runner, x: Tensor | Rows | TiedRows) -> TiedRows:
     return x if isinstance(x, TiedRows) else stages.cast_rows(run_on, x)
 
 
@@ -51,9 +52,9 @@ def _forward(
     to_tokens: bool,
     keeps_cast: bool,
     keeps_x: bool,
-) -> tuple[Tensor, list[Any], list[Any]]:
+) -> tuple[Tensor, list[Any], tuple[Any, ...]]:
     """The result, and what `_backward` needs."""
-    x_MC, (w_ENC, weight) = _tied(run_on, x), cast_matrix(run_on, weight, keeps_cast)
+    x_MC, (w_ENC, weight) = tied(run_on, x), cast_matrix(run_on, weight, keeps_cast)
     out = (stages.down if to_tokens else stages.project)(run_on, x_MC, w_ENC, routing, dtype)
     return out, *backward.packed(_Saved(x_MC if keeps_x else None, weight, routing), _SAVED)
 
@@ -70,7 +71,7 @@ def _backward(
 ) -> tuple[TiedRows | None, Tensor | None, Gradient | None]:
     """The cast `grad` if the weight has no `target`, then x's gradient and the weight's."""
     x_MC, weight, routing = backward.unpacked(tensors, constants, _SAVED)
-    grad_MN, grad_MC = _tied(run_on, grad), None
+    grad_MN, grad_MC = tied(run_on, grad), None
     if x_dtype is not None:
         back = stages.rows_grad if to_tokens else stages.input_grad
         grad_MC = back(run_on, grad_MN, weight, routing, x_dtype)
@@ -134,4 +135,4 @@ def product(
     """
     keeps_cast = projection.keeps_cast(torch.is_grad_enabled() and x_MC.requires_grad)
     call = projection, routing, dtype, backend, cast_MC, to_tokens, keeps_cast
-    return _Product.apply(call, x_MC, projection.parameters[0])
+    return apply(_Product, call, x_MC, projection.parameters[0])
