@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from tests.oracle import assert_same, layer_inputs, with_grads
 from titan_mxfp8 import grouped_mm, linear, routed_experts
 from titan_mxfp8.backends import select
+from titan_mxfp8.backends.replay import paused
 from titan_mxfp8.layer.backward import serve_split_schedules
 from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.linear import apply_linear
@@ -36,7 +37,8 @@ def counted(device):
         counts.clear()
         return seen
 
-    with mock.patch.multiple(backend, **{n: spy(n) for n in ("matmul", "weight_grad", "combine")}):
+    spies = {name: spy(name) for name in ("matmul", "weight_grad", "combine")}
+    with mock.patch.multiple(backend, **spies), paused():
         yield since
 
 

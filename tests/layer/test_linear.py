@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tests.oracle import PlainMXFP8, error, with_grads
 from titan_mxfp8 import linear
 from titan_mxfp8.backends import select
+from titan_mxfp8.backends.replay import paused
 from titan_mxfp8.layer.linear import apply_linear
 from titan_mxfp8.layer.options import Options
 from titan_mxfp8.weights.projection import Policy
@@ -79,7 +80,7 @@ def test_a_frozen_operand_costs_no_gemm(device, frozen, skipped):
     expected = with_grads(linear, [x, weight], grad)
     trained = [x, weight][1 - frozen].requires_grad_()
     out = linear(x, weight)
-    with mock.patch.object(select(device, "auto"), skipped, side_effect=AssertionError):
+    with mock.patch.object(select(device, "auto"), skipped, side_effect=AssertionError), paused():
         out.backward(grad)
     assert_same(trained.grad, expected[2 - frozen])
     with torch.inference_mode():

@@ -8,7 +8,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from tests.oracle import assert_same, layer_inputs, with_grads
 from titan_mxfp8 import blocked_scales, formats, grouped_mm, linear, quantize, routed_experts
-from titan_mxfp8.formats import Activation
+from titan_mxfp8.backends.replay import paused
+from titan_mxfp8.formats import Activation, Routing
+from titan_mxfp8.layer import product
 from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
 from titan_mxfp8.layer.unfused import unfused_experts
@@ -141,6 +143,8 @@ def comparable(monkeypatch):
     )
     for module in ("cuda", "hopper"):
         monkeypatch.setattr(f"titan_mxfp8.backends.{module}.empty_panels", zeroed)
+    with paused():
+        yield
 
 
 def test_opcheck_passes_on_each_op(device, comparable):
@@ -169,7 +173,11 @@ def test_opcheck_passes_on_each_op(device, comparable):
         with_grads(linear, [x, up[0, :64]], x)
         with_grads(grouped_mm, [x, down[..., :64], offs], x)
         blocked_scales(quantize(x).scale)
-    assert {op for op, _ in calls} == {s.op for s in vars(stages).values() if hasattr(s, "op")}
+        cast = stages.cast_rows("auto", x)
+        saved = product._Saved(cast, stages.Matrix(up, None, None, stages.Storage()), Routing(offs))
+        product.product_grads("auto", up[0, :, :40].mT.clone(), saved, False, x.dtype, x.dtype)
+    ops = {s.op for s in (*vars(stages).values(), product.product_grads) if hasattr(s, "op")}
+    assert {op for op, _ in calls} == ops
     for (op, _), args in calls.items():
         torch.library.opcheck(op, args)
 

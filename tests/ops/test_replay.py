@@ -1,4 +1,4 @@
-"""A replay does what the code that it stands for would. Only the last test needs a GPU."""
+"""A replay does what the code that it stands for would. Most tests need no GPU."""
 
 import gc
 import logging
@@ -287,16 +287,34 @@ LAYERS = {"experts": (routed_experts, layer_inputs), "unfused": (unfused, layer_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("how", ["eager", "dispatcher", "side stream"])
+@pytest.mark.parametrize("how", ["eager", "dispatcher", "side stream", "compiled"])
 @pytest.mark.parametrize("name", PRODUCTS | LAYERS)
 def test_replays_give_the_same_bits(cuda, name, how, monkeypatch):
     (function, make), held = (PRODUCTS | LAYERS)[name], []
     monkeypatch.setattr(library, "is_watched", lambda: how == "dispatcher")
+    torch.compiler.reset()
+    tested = torch.compile(function, backend="aot_eager") if how == "compiled" else function
     with torch.cuda.stream(torch.cuda.Stream()) if how == "side stream" else nullcontext():
         for _ in range(5):
             inputs = make(cuda)
             with replay.paused():
                 grad = torch.randn_like(function(*inputs))
                 expected = with_grads(function, inputs, grad)
-            held += inputs, with_grads(function, inputs, grad)  # so the addresses are new
+            held += inputs, with_grads(tested, inputs, grad)  # so the addresses are new
             assert_same(held[-1], expected)
+
+
+@pytest.mark.gpu
+def test_a_graph_captured_after_replays_keeps_its_own_addresses(cuda):
+    inputs, grad = [leaf(cuda, 40, 64), leaf(cuda, 96, 64)], leaf(cuda, 40, 96).detach()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            with_grads(linear, inputs, grad)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = with_grads(linear, inputs, grad)
+        inputs[0].detach().normal_()
+        expected = with_grads(linear, inputs, grad)
+        graph.replay()
+        assert_same(captured, expected)

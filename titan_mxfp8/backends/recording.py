@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 Step = Callable[[list[Any], list[int]], Any]
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # with the shape and the strides
 
+_MAP_BYTES = 128
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # A plan calls these again. No value and no autocast changes the layout of their results.
 REPEATED = {"clone", "contiguous", "reshape", "to", "_to_copy", "zeros", "new_zeros", "cumsum"}
@@ -184,7 +185,7 @@ class _Recording:
             if kind is not TensorMap:
                 if words[offset // 8] not in (0, driver.stream_counters(index, self.stream)):
                     pointers.append((offset // 8, *self._locate(words[offset // 8])))
-            elif any(field := raw[offset : offset + ctypes.sizeof(kind)]):
+            elif any(field := raw[offset : offset + _MAP_BYTES]):
                 address, rest = self.maps.get(bytes(field), (0, ()))
                 maps.append((field, *self._locate(address), rest))
 

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.interface import Backend
 from ..backends.replay import replayed
 from ..compat import apply, arrived
 from ..formats import Routing, Rows, TiedRows
 from ..ops import stages
-from ..ops.library import Runner, runner
+from ..ops.library import Runner, operator, runner
 from ..ops.records import layout_of
 from ..ops.stages import Factors, Gradient, Matrix, Storage
 from ..weights.projection import Projection, Target, cast_matrix, write_gradient
@@ -84,12 +85,36 @@ def _backward(
     return None, grad_MC, write_gradient(run_on, factors, target)
 
 
+class _Both(NamedTuple):
+    x_MC: Tensor
+    weight: Tensor
+
+
+@operator
+def product_grads(
+    backend: Backend,
+    grad_MN: Tensor,
+    saved: _Saved,
+    to_tokens: bool,
+    x_dtype: torch.dtype,
+    dtype: torch.dtype,
+) -> _Both:
+    """`_backward` as one op, for compiled graphs: each op costs more than its launches."""
+    target, packed = Target(saved.weight.storage, dtype, None), backward.packed(saved, _SAVED)
+    grads: Any = _backward(backend, grad_MN, *packed, to_tokens, x_dtype, target)
+    return _Both(grads[1], grads[2].first)
+
+
 def _input_pass(
     ctx: Any, grad: Tensor, needs: Sequence[bool], has_weights: bool
 ) -> tuple[Callable[[], Grads], WeightPass]:
     backend, sink, x_dtype, constants, to_tokens = ctx.call
     rows, saved = from_mx_tensor(grad), (ctx.saved_tensors, constants, to_tokens)
     run_on = runner(backend, _values(rows))
+    if torch.compiler.is_compiling() and needs[0] and has_weights and isinstance(rows, Tensor):
+        record = backward.unpacked(*saved[:2], _SAVED)
+        both = product_grads(run_on, rows, record, to_tokens, x_dtype, sink.dtype)
+        return lambda: [both.x_MC], lambda _: sink.for_autograd([both.weight])
     target = None if backward.is_split() else sink.target([has_weights])
     grad_MN, grad_MC, fresh = _backward(run_on, rows, *saved, x_dtype if needs[0] else None, target)
 
