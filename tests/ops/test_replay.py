@@ -218,6 +218,7 @@ STRANGER = torch.ones(8, 64)
         (lambda backend, x: (backend.rows(x), STRANGER), "a Tensor that it was not given"),
         (lambda backend, x: backend.rows(x[: int(x[0, 0])]), "calls aten._local_scalar_dense"),
         (lambda backend, x: backend.rows(x.sin()), "calls aten.sin"),
+        (lambda backend, x: (backend.rows(x), x.new_empty(3)), "a kernel that a plan cannot see"),
     ],
 )
 def test_what_a_plan_cannot_repeat_is_run_each_time(dry, caplog, function, reason):

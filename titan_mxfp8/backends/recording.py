@@ -88,6 +88,7 @@ class _Recording:
         self.steps: list[tuple[list[tuple[Any, ...]], Step]] = []  # each after its allocations
         self.allocations: list[tuple[Any, ...]] = []  # before the next step
         self.last_uses: dict[int, int] = {}  # the step, for each cell
+        self.untouched: set[int] = set()  # the allocations that no kernel or op has taken
         for cell, x in enumerate(inputs):
             self._place(x, cell)
         self.first_new, self.last_allocation = len(inputs), 0
@@ -145,6 +146,7 @@ class _Recording:
         found = [memory for memory in self.memories.values() if address in memory.span]
         if len(found) != 1:
             raise _NoPlan(f"a kernel takes an address that lies in {len(found)} of its tensors")
+        self.untouched.discard(found[0].cell)
         return self._use(found[0].cell), address - found[0].span.start - found[0].start
 
     def _check_place(self, device: torch.device) -> None:
@@ -160,9 +162,12 @@ class _Recording:
         if name in _ALLOCATIONS:
             cell = self._use(self._new_cell())
             self.allocations.append((cell, *_layout(result)))
+            self.untouched.update([cell] if result.numel() else [])
         elif name in REPEATED:
             parts = [self._cell_of(args), self._cell_of([*kwargs.values()])]
             cell = self._computed(partial(_call, op, [*kwargs]), parts, is_new)
+            if not is_new:
+                self.untouched.discard(self.memories[compat.storage_id(result)].cell)
         else:
             raise _NoPlan(f"it calls {op}")
         self._check_place(result.device)
@@ -201,6 +206,8 @@ class _Recording:
 
     def plan(self, result: Any) -> Step:
         """It frees each tensor after its last use, which is no later than the run did."""
+        if self.untouched:
+            raise _NoPlan("only a kernel that a plan cannot see, such as Triton's, fills a tensor")
         last = self._computed(next, [self._cell_of(result)])
         blank, empty = self.cells[self.first_new :], compat.empty_on_current_gpu
         steps = [(allocations, step, list[int]()) for allocations, step in self.steps]

@@ -74,8 +74,9 @@ def replayed(function: F) -> F:
 
     Arguments are positional. They and the result are tensors and `CONSTANTS`, in any tuples, named
     tuples and lists. The function may depend on nothing else, and on no tensor's values. All that
-    it may do is allocate, take views, launch kernels and run the ops of `recording.REPEATED`.
-    Otherwise it gets no plan, and `recording`'s logger says why.
+    it may do is allocate, take views, call `driver.launch` and run the ops of `recording.REPEATED`.
+    Otherwise it gets no plan, and `recording`'s logger says why. But a kernel that is launched in
+    another way, such as Triton's, is noticed only if it alone takes one of the new tensors.
     """
     entry_of = lru_cache(MOST_KEYS)(lambda *key: _Entry())
 

@@ -56,6 +56,7 @@ def operator(stage: Callable[Concatenate[Backend, P], R]) -> Callable[Concatenat
     """Makes `titan_mxfp8::stage`. Callers give a `runner`, and turn grad mode off.
 
     Arguments are positional, and the first holds a tensor. They and the result may be records.
+    Behind the dispatcher the stage is `replayed`, and has to keep the rules of that.
     """
     _, *hints, (_, result) = get_type_hints(stage).items()
     arguments, results = layout_of(NamedTuple("Arguments", hints)), layout_of(result)  # type: ignore[misc, operator]
