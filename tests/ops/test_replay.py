@@ -21,6 +21,7 @@ from titan_mxfp8 import compat, grouped_mm, linear, routed_experts
 from titan_mxfp8.backends import hopper, reference, replay
 from titan_mxfp8.backends.replay import replayed
 from titan_mxfp8.formats import E4M3, Rows, TiedRows
+from titan_mxfp8.layer import backward
 from titan_mxfp8.layer.experts import Weights
 from titan_mxfp8.layer.linear import apply_linear
 from titan_mxfp8.layer.options import Options
@@ -128,6 +129,10 @@ PRODUCTS = {
     "recast": (recast, lambda on: [leaf(on, 40, 64), leaf(on, 96, 64)]),
     "recomputed": (recomputed, lambda on: [leaf(on, n, 64) for n in (40, 64, 96)]),
     "grouped": (grouped_mm, lambda on: [leaf(on, 40, 64), leaf(on, 3, 64, 96), offs(on)]),
+    "first columns": (
+        grouped_mm,
+        lambda on: [leaf(on, 40, 64).detach(), leaf(on, 3, 96, 64).mT, offs(on)],
+    ),
     "columns": (grouped_mm, lambda on: [leaf(on, 40, 64), leaf(on, 3, 96, 64).mT, offs(on)]),
 }
 
@@ -136,6 +141,16 @@ PRODUCTS = {
 def test_products(dry, name):
     function, make = PRODUCTS[name]
     check(dry, partial(trained, function), partial(make, "cpu"))
+
+
+def test_a_split_backward_pass(dry, monkeypatch):
+    def split(x, weight):
+        out = linear(x, weight)
+        with torch.no_grad():
+            return [out.grad_fn.apply(out.detach()) for _ in range(2)]
+
+    monkeypatch.setattr(backward, "is_split", lambda: True)
+    check(dry, split, partial(PRODUCTS["linear"][1], "cpu"))
 
 
 def test_each_op_behind_the_dispatcher(dry, monkeypatch):

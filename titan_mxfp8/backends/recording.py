@@ -208,7 +208,7 @@ class _Recording:
         """It frees each tensor after its last use, which is no later than the run did."""
         if self.untouched:
             raise _NoPlan("only a kernel that a plan cannot see, such as Triton's, fills a tensor")
-        last = self._computed(next, [self._cell_of(result)])
+        last = self._computed(next, [self._cell_of(result)])  # a step, for any last allocations
         blank, empty = self.cells[self.first_new :], compat.empty_on_current_gpu
         steps = [(allocations, step, list[int]()) for allocations, step in self.steps]
         for cell, number in self.last_uses.items():

@@ -29,5 +29,6 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     check_counts(E, M)
     # Tiles serve both directions, so cast `b` the way it lies in memory, never through a copy.
     flipped = b.stride(2) == 1
-    projection = Projection([b], _FLIPPED if flipped else _PLAIN, _POLICY, not flipped)
-    return product(a, projection, Routing(offs.contiguous()), a.dtype, "auto")
+    projection = Projection([b], _FLIPPED if flipped else _PLAIN, _POLICY)
+    routing = Routing(offs.contiguous())
+    return product(a, projection, routing, a.dtype, "auto", transposed=not flipped)

@@ -50,23 +50,19 @@ class Projection(NamedTuple):
     parameters: Sequence[Tensor]
     storage: Storage
     policy: Policy
-    transposed: bool = False  # the weight is its one parameter's `mT`, with no node of autograd
 
     def keeps_cast(self, for_input_grad: bool) -> bool:
         """A frozen weight keeps none: they are most of a model that is short of memory."""
         return self.policy.keep_casts and for_input_grad and self.parameters[0].requires_grad
 
     def matrix(self) -> Matrix:
-        first = self.parameters[0].mT if self.transposed else self.parameters[0]
         second = _data(self.parameters[1]) if len(self.parameters) > 1 else None
-        return Matrix(_data(first), second, None, self.storage)
+        return Matrix(_data(self.parameters[0]), second, None, self.storage)
 
     def cast(self, run_on: Runner, keep: bool) -> tuple[TiedTiles, Matrix]:
         return cast_matrix(run_on, self.matrix(), keep)
 
     def sink(self) -> "Sink":
-        if self.transposed:
-            return Sink(self.storage, self.parameters[0].dtype, (), [lambda grad: grad.mT])
         adds = self.policy.add_to_grad and not torch.compiler.is_compiling()
         leaves = self.parameters if adds and all(p.is_leaf for p in self.parameters) else ()
         wraps = [compat.sharded_like(parameter) for parameter in self.parameters]
