@@ -141,6 +141,7 @@ __global__ void __cluster_dims__(TIE ? PEERS : 1)
   static_assert(sizeof(shared) <= (F::GATED ? 52 : 68) * 1024);
   u32 pieces = ceil_div(hidden, UNITS), cluster = blockIdx.x / PEERS;
   int number = cluster / pieces, piece = cluster % pieces, top = blockIdx.x % PEERS * ROWS;
+  if (number > first_run(gating.groups.count - 1, gating.groups.rows())) return;  // spare rows
   Run run = find_run(gating.groups, number);
   if (top / PANEL * PANEL >= run.rows) return;
   Share share{run, number, piece, top, min(run.rows - top, ROWS)};

@@ -48,12 +48,12 @@ struct Scheduler {
   // The numbers must rise from call to call.
   __device__ Tile find(int number) {
     int tiles_across = ceil_div(problem.n, TILE_N);
-    // The rows past the last group are one more group, with nothing to multiply.
+    // The rows from the last group up to m, if any, are one more, with nothing to multiply.
     int last_group = problem.groups.count - is_grad(MODE);
     while (number - first >= tiles + tiles % 2) {
       if (group == last_group) return {0, 0, 0, 0, -1, 0, 0};
       first += tiles + tiles % 2, ++group, start = end;
-      end = group < problem.groups.count ? problem.groups.end(group) : problem.m;
+      end = group < problem.groups.count ? problem.groups.end(group) : max(int(problem.m), start);
       tiles_down = ceil_div(is_grad(MODE) ? problem.m : end - start, TILE_M);
       tiles = tiles_down * tiles_across;
     }

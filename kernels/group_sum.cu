@@ -12,11 +12,8 @@ __global__ void __launch_bounds__(THREADS)
   int column = first_column + offset;
   float sum[8] = {};
 #pragma unroll 4
-  for (int row = groups.start(group) + own_row; row < end; row += ROWS) {
-    uint4 vector = load_vector(rows + i64(row) * width + column, column < width);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum[i] += element<bf16>(&vector.x, i);
-  }
+  for (int row = groups.start(group) + own_row; row < end; row += ROWS)
+    accumulate(sum, load_vector(rows + i64(row) * width + column, column < width));
 #pragma unroll
   for (int i = 0; i < 8; ++i) partial[own_row][offset + i] = sum[i];
   __syncthreads();

@@ -10,6 +10,7 @@ struct Groups {
 
   __device__ int end(int group) const { return ends ? ends[group] : (group + 1) * int(size); }
   __device__ int start(int group) const { return group ? end(group - 1) : 0; }
+  __device__ int rows() const { return end(count - 1); }
 
   __device__ void check(int group, int length) const {
     int first = start(group), last = end(group);

@@ -30,8 +30,8 @@ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 struct RowRun {
   i64 row;
   int run, column;  // the column is this lane's first
-  __device__ RowRun(int width) {
-    u32 warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, runs = ceil_div(width, RUN);
+  __device__ RowRun(int width, u32 block = blockIdx.x) {
+    u32 warp = block * (blockDim.x / 32) + threadIdx.x / 32, runs = ceil_div(width, RUN);
     row = warp / runs, run = warp % runs, column = run * RUN + threadIdx.x % 32 * 16;
   }
 };
@@ -94,6 +94,12 @@ __device__ inline float element(const u32* words, int i) {
 // Sixteen bytes, or zeros where there is nothing to read.
 __device__ inline uint4 load_vector(const void* from, bool valid) {
   return valid ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+}
+
+// Adds eight bf16.
+__device__ inline void accumulate(float (&sum)[8], uint4 vector) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum[i] += element<bf16>(&vector.x, i);
 }
 
 template <class T>

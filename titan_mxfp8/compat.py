@@ -6,6 +6,7 @@ hosts/titan/patches.py has the plugin's patches.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -93,6 +94,23 @@ def start_all_to_all(
     ops = torch.ops._c10d_functional
     received = ops.all_to_all_single.default(rows, receives, sends, group.group_name)
     return lambda: ops.wait_tensor.default(received)
+
+
+def timeout_of(group: ProcessGroup, device: torch.device) -> Callable[[], timedelta]:
+    """A trainer may shorten it after its first step."""
+    options = group._get_backend(device).options
+    return lambda: options._timeout
+
+
+def symmetric_bytes(size: int, device: torch.device) -> Tensor:
+    """Not from `symmetric_memory.empty`, whose pool would never free them."""
+    allocate = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p
+    return allocate([size], [1], torch.uint8, device)
+
+
+def rendezvous(own: Tensor, group: ProcessGroup) -> Any:
+    """A collective. The result has each rank's buffer, and a barrier."""
+    return torch._C._distributed_c10d._SymmetricMemory.rendezvous(own, group.group_name)
 
 
 def arrived(x: Any) -> Any:

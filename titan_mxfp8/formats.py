@@ -85,7 +85,10 @@ class Placement(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Which rows belong to which expert. Rows are sorted by expert, with no padding."""
+    """Which rows belong to which expert. Rows are sorted by expert, with no padding between them.
+
+    With slots, rows past the last expert's are spare: nothing reads them, and they hold anything.
+    """
 
     offs_E: Tensor | None = None  # int32: where each expert's rows end; None if one has them all
     slot_R: Tensor | None = None  # int32; None when the tokens are the rows already
@@ -135,6 +138,35 @@ class HiddenGrads(NamedTuple):
     hidden_panels: Panels | None  # the forward result, for that of down
     scores_TK: Tensor | None
     bias_EP: Tensor | None
+
+
+class OutputBias(NamedTuple):
+    """The bias on each expert's output. Tensors are contiguous fp32."""
+
+    values_ED: Tensor
+    scores_TK: Tensor | None  # None if they scale the expert's input
+
+
+class BiasGrads(NamedTuple):
+    """Of an `OutputBias`."""
+
+    values_ED: Tensor
+    scores_TK: Tensor | None
+
+
+class Outboxes(NamedTuple):
+    """Where each of P ranks leaves bytes for the others to read, as this rank maps them."""
+
+    each: Sequence[Tensor]  # flat uint8
+    table_P2: Tensor  # int64: each one's address, and the seat that its owner has for this rank
+
+
+class Choices(NamedTuple):
+    """Of V visitors, for a rank with so many experts."""
+
+    scores_VK: Tensor  # fp32
+    ids_VK: Tensor  # int32, from this rank's first expert; -1 for another rank's
+    experts: int
 
 
 def empty_rows(R: int, C: int, device: torch.device) -> tuple[Tensor, Tensor]:

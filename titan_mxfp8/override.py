@@ -52,8 +52,7 @@ _HIGH_PRECISION = ("router", "indexer", "lm_head")
 
 
 def _options(settings: MXFP8) -> Options:
-    policy = Policy(keep_casts=False)  # this trainer always uses FSDP
-    return Options(backend=settings.backend, dispatch=settings.dispatch, policy=policy)
+    return settings.for_layers(Policy(keep_casts=False))  # this trainer always uses FSDP
 
 
 def _prepare(projection: Any, settings: MXFP8, label: str) -> None:

@@ -8,6 +8,8 @@ from titan_mxfp8 import Activation
 from titan_mxfp8.backends import hopper
 from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
+from titan_mxfp8.tools.rehearse import mirror
+from titan_mxfp8.tools.rehearse.wire import Wire
 from titan_mxfp8.weights.all_gather import place
 from titan_mxfp8.weights.projection import Policy
 
@@ -19,6 +21,11 @@ def gpt_oss(x, scores, ids, *weights):
 
 def ungated(x, scores, ids, *weights):
     return apply_experts(x, scores, ids, Weights(None, *weights), Options(Activation("gelu")))
+
+
+def by_peers(x, scores, ids, *weights):
+    options = Options(exchange="peer_memory", most_tokens=700)
+    return apply_experts(x, scores, ids, Weights(*weights), options, torch.distributed.group.WORLD)
 
 
 def main():
@@ -48,6 +55,11 @@ def main():
     for along in "MK":
         scales = torch.ones(45, 44, dtype=torch.uint8, device="cuda")
         titan_mxfp8.blocked_scales(scales, offs, along)
+
+    mirror.join(3, Wire(takes_time=False))
+    x, scores, ids, *weights = layer_inputs("cuda", T=650, D=160, H=32, E=6, K=3)
+    biases = [weights[2][:2, :size, 0] for size in (64, 160)]
+    with_grads(by_peers, [x, scores, ids, *(w[:2] for w in weights), *biases], x)
     torch.cuda.synchronize()
 
 

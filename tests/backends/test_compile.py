@@ -35,7 +35,8 @@ def common(tie):
         *instances("write_choices", ["int", "i64"]),
         *instances("activate", FORMS, tie),
         *instances("activate_backward", FORMS, tie),
-        *instances("combine", FLOATS),
+        *instances("combine", FLOATS, BOOLS),
+        *instances("output_bias_grads", [*FLOATS, "e4m3"]),
         *instances("dequantize", FLOATS),
         "check_offsets",
         "group_sum",
@@ -48,8 +49,9 @@ GEMMS = [
     *instances("grouped_gemm", ["SCATTER"], ["false"], FLOATS),
 ]
 BLOCKED = [*instances("blocked_scales", BOOLS), "blocked_transpose", "clear_tail"]
+PEERS = ["fetch_rows", *instances("fetch_sums", FLOATS)]
 KERNELS = {
-    "sm_90a": [*common(BOOLS), "transpose", "hold", *GEMMS, *BLOCKED],
+    "sm_90a": [*common(BOOLS), "transpose", "hold", *PEERS, *GEMMS, *BLOCKED],
     "sm_100": [*common(["false"]), *BLOCKED],
     "sm_103": [*common(["false"]), *BLOCKED],
 }

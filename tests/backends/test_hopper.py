@@ -9,7 +9,16 @@ import torch
 from tests.oracle import error
 from titan_mxfp8.backends import backend_name, reference, select
 from titan_mxfp8.backends.reference import dequantize
-from titan_mxfp8.formats import ACTIVATIONS, Activation, Gating, Panels, Routing, Rows, TiedRows
+from titan_mxfp8.formats import (
+    ACTIVATIONS,
+    Activation,
+    Gating,
+    OutputBias,
+    Panels,
+    Routing,
+    Rows,
+    TiedRows,
+)
 from titan_mxfp8.tools.rehearse.wire import holding_sms
 from titan_mxfp8.weights.all_gather import place
 
@@ -226,7 +235,27 @@ def test_activations_and_combine(hopper, before, activation, layout, biased):
     assert not biased or error(ours.bias_EP, right.bias_EP) < 3e-3
     assert_equal(hopper.activate_backward(grad, pre, routing, gating, None).pre_RP, ours.pre_RP)
     for dtype in (torch.bfloat16, torch.float32):
-        assert torch.equal(*(b.combine(grad, routing.row_TK, dtype) for b in (hopper, reference)))
+        assert torch.equal(*(b.combine(grad, routing, dtype) for b in (hopper, reference)))
+
+
+@pytest.mark.parametrize("scored", [False, True])
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32, TiedRows])
+def test_the_output_bias_with_spare_rows(hopper, scored, kind):
+    T, K, E, D = 300, 35, 5, 800
+    ids = torch.randint(-40, E, (T, K)).clamp_(min=-1)
+    ids[ids == 1], ids[7] = 2, -1
+    routing = hopper.route(ids, E, T * K)
+    bias = OutputBias(torch.randn(E, D), torch.rand(T, K) if scored else None)
+    rows, grad = spread(T * K, D, octaves=2).bfloat16(), spread(T, D, octaves=2)
+    grad = hopper.rows(grad) if kind is TiedRows else grad.to(kind)
+    ours, right = (b.combine(rows, routing, torch.float32, bias) for b in (hopper, reference))
+    assert error(ours, right) < 1e-6
+    sparse = hopper.combine(rows, routing, torch.float32, bias, torch.zeros_like(ours))
+    assert torch.equal(sparse, ours)
+    for ours, right in zip(
+        *(b.output_bias_grads(grad, routing, bias) for b in (hopper, reference)), strict=True
+    ):
+        assert ours is right is None or error(ours, right) < 1e-5
 
 
 def test_a_gemm_beside_held_sms_and_another_gemm_gives_the_same_bits(hopper, cuda):

@@ -41,6 +41,7 @@ def _nccl_rank(rank, ranks, folder, function, args):
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     # NCCL lets ranks share a GPU only if it takes each for a machine of its own.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
     os.chdir(folder)
     torch.cuda.set_device(0)
     dist.init_process_group(

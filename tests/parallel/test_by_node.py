@@ -74,7 +74,7 @@ def a_token_crosses_once_and_other_work_runs_meanwhile(device):
     with Hops() as hops:
         out = apply_experts(x.requires_grad_(), scores.requires_grad_(), ids, *layer, x.sin, x.cos)
         out.backward(x)
-    forward, backward = "far sin near near far cos", "far near near far near far"
+    forward, backward = "far sin near near far cos", "far near near near far far"
     assert hops.events == f"{forward} {backward} weight_grad weight_grad".split()
 
     rank, once = dist.get_rank(), [0] * 4

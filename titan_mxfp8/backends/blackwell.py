@@ -16,7 +16,7 @@ from .driver import launch
 from .layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
 
 quantize, dequantize, quantize_weight = cuda.quantize, cuda.dequantize, cuda.quantize_weight
-cast_shards, combine = cuda.cast_shards, cuda.combine
+cast_shards, combine, output_bias_grads = cuda.cast_shards, cuda.combine, cuda.output_bias_grads
 route, check_offsets = cuda_routing.route, cuda_routing.check_offsets
 destinations, write_choices = cuda_routing.destinations, cuda_routing.write_choices
 quantize_into, rows = partial(cuda.quantize_into, tie=False), partial(cuda.rows, tie=False)
@@ -118,7 +118,7 @@ def matmul(
     )
     launch(tail, (), values.device, 512)
     if scatter and routing.row_TK is not None:
-        return combine(out_RN, routing.row_TK, dtype)
+        return combine(out_RN, routing, dtype)
     return out_RN.to(dtype)
 
 

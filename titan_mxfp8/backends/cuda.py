@@ -15,8 +15,10 @@ from ..formats import (
     BLOCK,
     MX,
     RUN,
+    BiasGrads,
     Gating,
     HiddenGrads,
+    OutputBias,
     Panels,
     Placement,
     Routing,
@@ -34,6 +36,8 @@ from .driver import launch
 _FUNCTORS = {"silu": "Silu", "gelu": "Gelu", "gelu_tanh": "GeluTanh", "relu2": "Relu2"}
 _NO_MATRIX = structs.MX(None, None, 0, 0)
 _NO_OPERANDS = structs.Operands((_NO_MATRIX, _NO_MATRIX), (_NO_MATRIX, _NO_MATRIX), None)
+_NO_BIAS = structs.OutputBias(None, None, structs.Groups(None, 0, 0))
+_MOST_BLOCKS = 2**14  # enough to even out the SMs' shares, and few enough to cost little when idle
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -220,10 +224,9 @@ def activate(pre_RP: Tensor, routing: Routing, gating: Gating, *, tie: bool) -> 
         pre=pre_RP.data_ptr(),
         gating=_gating(routing, gating, bias_EP, R),
         out=matrix(out_RH),
-        rows=R,
         hidden=H,
     )
-    launch(arguments, (_form(gating), tie), device, _warp_per_run(R, H))
+    launch(arguments, (_form(gating), tie), device, min(_warp_per_run(R, H), _MOST_BLOCKS))
     return out_RH
 
 
@@ -304,9 +307,23 @@ def _group_sum(x_RC: Tensor, routing: Routing) -> Tensor:
     return out_EC
 
 
-def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
-    (T, K), D, device = row_TK.shape, rows_RD.shape[1], rows_RD.device
-    out_TD = torch.empty(T, D, dtype=dtype, device=device)
+def _output_bias(bias: OutputBias, routing: Routing) -> structs.OutputBias:
+    return structs.OutputBias(
+        bias.values_ED.data_ptr(), address(bias.scores_TK), groups(routing.offs_E, 0)
+    )
+
+
+def combine(
+    rows_RD: Tensor,
+    routing: Routing,
+    dtype: torch.dtype,
+    bias: OutputBias | None = None,
+    into_TD: Tensor | None = None,
+) -> Tensor:
+    row_TK, D, device = routing.row_TK, rows_RD.shape[1], rows_RD.device
+    assert row_TK is not None
+    (T, K), bias = row_TK.shape, bias and OutputBias(_aligned(bias.values_ED), bias.scores_TK)
+    out_TD = torch.empty(T, D, dtype=dtype, device=device) if into_TD is None else into_TD
     arguments = structs.combine(
         rows=rows_RD.data_ptr(),
         row_of=row_TK.data_ptr(),
@@ -314,6 +331,29 @@ def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
         out=out_TD.data_ptr(),
         tokens=T,
         width=D,
+        sparse=into_TD is not None,
+        bias=_output_bias(bias, routing) if bias else _NO_BIAS,
     )
-    launch(arguments, (dtype,), device, _warp_per_run(T, D))
+    launch(arguments, (dtype, bool(bias)), device, _warp_per_run(T, D))
     return out_TD
+
+
+def output_bias_grads(grad_TD: Tensor | TiedRows, routing: Routing, bias: OutputBias) -> BiasGrads:
+    source, values = _readable(grad_TD)
+    (_, slot_R, row_TK), (E, D) = routing, bias.values_ED.shape
+    assert slot_R is not None and row_TK is not None
+    bias, pieces = OutputBias(_aligned(bias.values_ED), bias.scores_TK), ceil_div(D, 128)
+    out_ED = bias.values_ED.new_empty(E, D)
+    terms = None if bias.scores_TK is None else out_ED.new_empty(pieces, slot_R.shape[0])
+    arguments = structs.output_bias_grads(
+        grad=matrix(source),
+        bias=_output_bias(bias, routing),
+        slot_of=slot_R.data_ptr(),
+        top_k=routing.top_k,
+        width=D,
+        out=out_ED.data_ptr(),
+        terms=address(terms),
+        rows=slot_R.shape[0],
+    )
+    launch(arguments, (values.dtype,), values.device, E * pieces, 512)
+    return BiasGrads(out_ED, None if terms is None else _sum_scores(terms, row_TK))

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..compat import current_stream
 from ..formats import BLOCK, Panels, Routing, TiedRows, TiedTiles, empty_panels
-from . import blackwell, cuda, cuda_routing, structs
+from . import blackwell, cuda, cuda_peers, cuda_routing, structs
 from .cuda import address, ceil_div, groups, matrix
 from .driver import Layout, launch, stream_counters, tensor_map
 
 quantize, dequantize, quantize_weight = cuda.quantize, cuda.dequantize, cuda.quantize_weight
-cast_shards, combine = cuda.cast_shards, cuda.combine
+cast_shards, combine, output_bias_grads = cuda.cast_shards, cuda.combine, cuda.output_bias_grads
+fetch_rows, fetch_sums = cuda_peers.fetch_rows, cuda_peers.fetch_sums
 route, check_offsets = cuda_routing.route, cuda_routing.check_offsets
 destinations, write_choices = cuda_routing.destinations, cuda_routing.write_choices
 quantize_into, rows = partial(cuda.quantize_into, tie=True), partial(cuda.rows, tie=True)
@@ -126,7 +127,8 @@ def matmul(
     if R:
         out_map = NO_MAP if scatter else _rows_map(out_RN, WARP_ROWS)
         mode = "SCATTER" if scatter else "ROWS"
-        _gemm(mode, slot_R, a_RC, w_ENC, routing, (R, N, C), out_RN, [out_map])
+        filled = R if routing.slot_R is None else 0  # spare rows need no zeros
+        _gemm(mode, slot_R, a_RC, w_ENC, routing, (filled, N, C), out_RN, [out_map])
     return out_RN
 
 

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 
 from ..formats import (
+    BiasGrads,
+    Choices,
     Gating,
     HiddenGrads,
+    Outboxes,
+    OutputBias,
     Panels,
     Placement,
     Routing,
@@ -99,6 +103,31 @@ class Backend(Protocol):
         so, and its carrier is undefined.
         """
 
+    # Peer memory, which the Blackwell backend lacks. An outbox has room for a multiple of 32
+    # tokens, and each of those of each rank has a place among the V visitors, in that order.
+
+    def fetch_rows(
+        self, outboxes: Outboxes, out_VW: Tensor, present: Tensor, choices: Choices | None = None
+    ) -> None:
+        """Copies each visitor's row of W bytes, if it has a bit in the int32 words of `present`.
+
+        With `choices`, it first fills those and `present`. For that, each token's K scores and then
+        its K global ids lie behind an outbox's rows, as int32.
+        """
+
+    def fetch_sums(
+        self,
+        outboxes: Outboxes,
+        shape_VD: tuple[int, int],
+        rank_TK: Tensor,
+        out_TD: Tensor | None,
+        score_grads_TK: Tensor | None,
+    ) -> None:
+        """`combine` over the ranks that `destinations` gave.
+
+        An outbox holds bf16 [V, D] for `out_TD`, and then fp32 [V, K] for `score_grads_TK`.
+        """
+
     # Products, and what lies between them
 
     def matmul(
@@ -111,7 +140,7 @@ class Backend(Protocol):
         gather: bool = False,
         scatter: bool = False,
     ) -> Tensor:
-        """Each expert's rows times its w.mT. Rows past the last offset give zeros.
+        """Each expert's rows times its w.mT. Rows past the last offset give zeros, unless spare.
 
         With `gather`, `a_RC` holds tokens, not rows. With `scatter` the result does, and each
         token must have exactly one row. The two do not go together.
@@ -153,5 +182,20 @@ class Backend(Protocol):
         output's gradient. Without them there are no panels.
         """
 
-    def combine(self, rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
-        """Sum each token's contiguous bf16 rows in fp32, in slot order."""
+    def combine(
+        self,
+        rows_RD: Tensor,
+        routing: Routing,
+        dtype: torch.dtype,
+        bias: OutputBias | None = None,
+        into_TD: Tensor | None = None,
+    ) -> Tensor:
+        """Sum each token's contiguous bf16 rows in fp32, in slot order, and then its biases.
+
+        In `into_TD`, which is contiguous, a token with no rows may be left as it is.
+        """
+
+    def output_bias_grads(
+        self, grad_TD: Tensor | TiedRows, routing: Routing, bias: OutputBias
+    ) -> BiasGrads:
+        """From the gradient of `combine`."""

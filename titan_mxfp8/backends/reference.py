@@ -16,8 +16,12 @@ from ..formats import (
     INTERLEAVED,
     MX,
     UNGATED,
+    BiasGrads,
+    Choices,
     Gating,
     HiddenGrads,
+    Outboxes,
+    OutputBias,
     Panels,
     Placement,
     Routing,
@@ -142,6 +146,43 @@ def write_choices(
     local = (ids_TK[token] % experts_per_rank).masked_fill(~together_TKK[token, choice], -1)
     out[row_TK[token, choice]] = torch.cat([scores_TK.view(torch.int32)[token], local.int()], 1)
     return row_TK[:, None].masked_fill(~together_TKK, -1).amax(2).long()
+
+
+def fetch_rows(
+    outboxes: Outboxes, out_VW: Tensor, present: Tensor, choices: Choices | None = None
+) -> None:
+    (V, W), P = out_VW.shape, len(outboxes.each)
+    size, bits = V // P * W, 1 << torch.arange(32, device=present.device)
+    if choices:
+        scores_VK, ids_VK, E = choices
+        end = size + 2 * ids_VK.nbytes // P
+        theirs = torch.cat([box[size:end] for box in outboxes.each]).view(torch.int32)
+        scores, ids = theirs.view(V, 2, ids_VK.shape[1]).unbind(1)
+        ids = ids - outboxes.table_P2[:, 1:].repeat_interleave(V // P, 0) * E
+        scores_VK.view(torch.int32).copy_(scores)
+        ids_VK.copy_(ids.masked_fill_((ids < 0) | (ids >= E), -1))
+        present.copy_(((ids >= 0).any(1).view(-1, 32) * bits).sum(1))
+    is_present_V = (present[:, None] & bits).flatten() != 0
+    rows_VW = torch.cat([box[:size] for box in outboxes.each]).view(V, W)
+    out_VW[is_present_V] = rows_VW[is_present_V]
+
+
+def fetch_sums(
+    outboxes: Outboxes,
+    shape_VD: tuple[int, int],
+    rank_TK: Tensor,
+    out_TD: Tensor | None,
+    score_grads_TK: Tensor | None,
+) -> None:
+    (V, D), (T, K), P = shape_VD, rank_TK.shape, len(outboxes.each)
+    row_TK = (rank_TK * T + torch.arange(T, device=rank_TK.device)[:, None]).clamp_(min=-1)
+    seats = outboxes.table_P2[:, 1].tolist()
+    parts = (out_TD, 0, D, torch.bfloat16), (score_grads_TK, 2 * V * D, K, torch.float32)
+    for out, start, width, dtype in parts:
+        if out is not None:
+            tables = [box[start:].view(dtype)[: V * width] for box in outboxes.each]
+            ours = [x.view(P, V // P, width)[s, :T] for x, s in zip(tables, seats, strict=True)]
+            combine(torch.cat(ours), Routing(row_TK=row_TK), out.dtype, into_TD=out)
 
 
 def _copies(*tensors: Tensor) -> list[Tensor]:
@@ -270,13 +311,42 @@ def activate_backward(
     return HiddenGrads(cast_RP, Panels(*cast_RP), hidden_panels, scores_TK, bias_EP)
 
 
-def combine(rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
-    rows_RD = F.pad(rows_RD, (0, 0, 0, 1))  # row -1 is zero
+def _bias_shares(routing: Routing, bias: OutputBias) -> tuple[Tensor, Tensor]:
+    """Whether each slot chose each expert, and how much of each expert's bias each token gets."""
+    ends_E, row_TK = routing.offs_E, routing.row_TK
+    assert ends_E is not None and row_TK is not None
+    chosen_TKE = (F.pad(ends_E[:-1], (1, 0)) <= row_TK[..., None]) & (row_TK[..., None] < ends_E)
+    scores_TK1 = 1.0 if bias.scores_TK is None else bias.scores_TK[..., None]
+    return chosen_TKE, torch.where(chosen_TKE, scores_TK1, 0.0).sum(1)
+
+
+def combine(
+    rows_RD: Tensor,
+    routing: Routing,
+    dtype: torch.dtype,
+    bias: OutputBias | None = None,
+    into_TD: Tensor | None = None,
+) -> Tensor:
+    rows_RD, row_TK = F.pad(rows_RD, (0, 0, 0, 1)), routing.row_TK  # row -1 is zero
+    assert row_TK is not None
     out_TD = rows_RD.new_zeros(len(row_TK), rows_RD.shape[1], dtype=torch.float32)
     # A gather, not a scatter-add: the order of the sum is fixed, so runs repeat bit for bit.
     for row_T in row_TK.unbind(1):
         out_TD += rows_RD[row_T]
-    return out_TD.to(dtype)
+    if bias:
+        out_TD += _product(_bias_shares(routing, bias)[1], bias.values_ED)
+    return out_TD.to(dtype) if into_TD is None else into_TD.copy_(out_TD)
+
+
+def output_bias_grads(grad_TD: Tensor | TiedRows, routing: Routing, bias: OutputBias) -> BiasGrads:
+    chosen_TKE, shares_TE = _bias_shares(routing, bias)
+    grad_TD = dequantize(grad_TD) if isinstance(grad_TD, TiedRows) else grad_TD.float()
+    has_rows_T = chosen_TKE.flatten(1).any(1)  # or its gradient was not fetched
+    grad_ED = _product(shares_TE[has_rows_T].mT, grad_TD[has_rows_T])
+    if bias.scores_TK is None:
+        return BiasGrads(grad_ED, None)
+    dots_TE = _product(grad_TD, bias.values_ED.mT)
+    return BiasGrads(grad_ED, torch.where(chosen_TKE, dots_TE[:, None], 0.0).sum(2))
 
 
 def blocked(scales: Tensor, offs: Tensor | None, along_k: bool) -> Tensor:

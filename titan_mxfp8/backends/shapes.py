@@ -12,8 +12,10 @@ from torch import Tensor
 from ..formats import (
     BLOCK,
     E4M3,
+    BiasGrads,
     Gating,
     HiddenGrads,
+    OutputBias,
     Panels,
     Routing,
     Rows,
@@ -92,5 +94,8 @@ class Shapes:
         )
         return HiddenGrads(self.rows(pre_RP), panels[0], panels[1], scores_TK, bias_EP)
 
-    def combine(self, rows_RD: Tensor, row_TK: Tensor, dtype: torch.dtype) -> Tensor:
-        return rows_RD.new_empty((row_TK.shape[0], rows_RD.shape[1]), dtype=dtype)
+    def combine(self, rows_RD: Tensor, routing: Any, dtype: torch.dtype, *more: Any) -> Tensor:
+        return rows_RD.new_empty((routing.row_TK.shape[0], rows_RD.shape[1]), dtype=dtype)
+
+    def output_bias_grads(self, grad_TD: Any, routing: Routing, bias: OutputBias) -> BiasGrads:
+        return BiasGrads(*[None if x is None else x.new_empty(x.shape) for x in bias])  # type: ignore[arg-type]

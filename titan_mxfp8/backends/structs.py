@@ -91,6 +91,21 @@ class Operands:
 
 
 @struct
+class OutputBias:
+    values: Pointer
+    scores: Pointer
+    groups: Groups
+
+
+@struct
+class Choices:
+    scores: Pointer
+    ids: Pointer
+    top_k: Int32
+    experts_per_rank: Int32
+
+
+@struct
 class TensorMap:
     opaque: Annotated[Any, ctypes.c_uint64 * 16]
 
@@ -125,7 +140,6 @@ class activate:
     pre: Pointer
     gating: Gating
     out: MX
-    rows: Int32
     hidden: Int32
 
 
@@ -227,6 +241,8 @@ class combine:
     out: Pointer
     tokens: Int32
     width: Int32
+    sparse: Int32
+    bias: OutputBias
 
 
 @struct
@@ -250,6 +266,30 @@ class destinations:
 
 
 @struct
+class fetch_rows:
+    outboxes: Pointer
+    ranks: Int32
+    tokens: Int32
+    vectors: Int32
+    out: Pointer
+    present: Pointer
+    choices: Choices
+
+
+@struct
+class fetch_sums:
+    outboxes: Pointer
+    ranks: Int32
+    capacity: Int32
+    rank_of: Pointer
+    tokens: Int32
+    top_k: Int32
+    width: Int32
+    out: Pointer
+    score_grads: Pointer
+
+
+@struct
 class group_sum:
     rows: Pointer
     groups: Groups
@@ -269,6 +309,18 @@ class grouped_gemm:
 class hold:
     start: Pointer
     nanoseconds: Int64
+
+
+@struct
+class output_bias_grads:
+    grad: MX
+    bias: OutputBias
+    slot_of: Pointer
+    top_k: Int32
+    width: Int32
+    out: Pointer
+    terms: Pointer
+    rows: Int64
 
 
 @struct

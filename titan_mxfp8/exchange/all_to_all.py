@@ -15,7 +15,7 @@ from .. import compat
 from ..backends.interface import Backend
 from ..formats import TiedRows
 from .counts import Counts
-from .interface import InFlight, Terms, Visitors
+from .interface import Exchange, Grads, InFlight, Terms, Visitors
 from .wire import Load, Wire
 
 
@@ -26,7 +26,7 @@ def by_rank(backend: Backend, ids_TK: Tensor, terms: Terms, counts: Counts) -> A
     return AllToAll(backend, ids_TK, terms, rank_TK, P, T * min(K, P), counts.load)
 
 
-class AllToAll:
+class AllToAll(Exchange):
     """One hop. `rank_TK` is the `destinations` of the ids among so many `ranks`.
 
     It sends at most `capacity` rows. `load` says how many, and may wait for the GPU.
@@ -46,7 +46,7 @@ class AllToAll:
     ) -> None:
         self.backend, self.ids_TK, self.terms = backend, ids_TK, terms
         self.capacity, self.load = capacity, load
-        _, self.slot_S, self.row_TK = backend.route(rank_TK, ranks, capacity)
+        _, self.slot_S, self.row_TK = self.routing = backend.route(rank_TK, ranks, capacity)
 
     def _pack(self, wire: Wire, x_TD: Tensor | TiedRows, rows: int) -> Tensor:
         """Each token in each of its rows, cast once."""
@@ -59,10 +59,6 @@ class AllToAll:
             out_SD = wire.bf16_of(bytes_SW[: len(token_S)])
             torch.index_select(x_TD.bfloat16(), 0, token_S, out=out_SD)
         return bytes_SW
-
-    @staticmethod
-    def _unpack(wire: Wire, bytes_VW: Tensor) -> Tensor | TiedRows:
-        return TiedRows(*wire.mxfp8_of(bytes_VW)) if wire.mxfp8 else wire.bf16_of(bytes_VW)
 
     def dispatch(self, x_TD: Tensor | TiedRows, scores_TK: Tensor | None) -> InFlight[Visitors]:
         D, K, E, mxfp8 = self.terms[:4]
@@ -82,23 +78,25 @@ class AllToAll:
 
         def visitors() -> Visitors:
             bytes_VW = receive()
-            return Visitors(self._unpack(wire, bytes_VW), *wire.choices_of(bytes_VW), slots)
+            return Visitors(wire.tokens_of(bytes_VW), *wire.choices_of(bytes_VW), slots)
 
         return visitors
 
     def dispatch_grad(self, grad_TD: Tensor | TiedRows) -> InFlight[Tensor | TiedRows]:
         wire = Wire(self.terms.model_width, self.terms.dispatch_in_mxfp8)
         receive = self.splits.start(self._pack(wire, grad_TD, sum(self.splits.sends)))
-        return lambda: self._unpack(wire, receive())
-
-    def reply_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.bfloat16
+        return lambda: wire.tokens_of(receive())
 
     def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
-        receive, row_TK = self.splits.reverse().start(out_VD), self.row_TK
-        assert row_TK is not None
-        return lambda: self.backend.combine(receive(), row_TK, dtype)
+        receive = self.splits.reverse().start(out_VD)
+        return lambda: self.backend.combine(receive(), self.routing, dtype)
 
-    def combine_score_grads(self, grad_VK: Tensor) -> InFlight[Tensor]:
-        receive = self.splits.reverse().start(grad_VK)
-        return lambda: receive().gather(0, self.carrier_TK)
+    def combine_grads(
+        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+    ) -> InFlight[Grads]:
+        scores = None if grad_VK is None else self.splits.reverse().start(grad_VK)
+        tokens = None if grad_VD is None else self.combine(grad_VD, dtype)
+        return lambda: (
+            None if tokens is None else tokens(),
+            None if scores is None else scores().gather(0, self.carrier_TK),
+        )

@@ -18,7 +18,7 @@ from ..backends.interface import Backend
 from ..formats import TiedRows
 from .all_to_all import AllToAll
 from .counts import Counts
-from .interface import InFlight, Terms, Visitors
+from .interface import Exchange, Grads, InFlight, Terms, Visitors
 from .wire import Load, Splits
 
 # A sender counts for both hops. It tells each rank the rows and the slots that will end there. It
@@ -26,7 +26,7 @@ from .wire import Load, Splits
 RANK, NODE, FAN_OUT = 0, 2, 4  # the first column of each
 
 
-class ByNode:
+class ByNode(Exchange):
     def __init__(self, backend: Backend, ids_TK: Tensor, terms: Terms, counts: Counts, L: int):
         self.backend, self.terms, self.counts, self.L = backend, terms, counts, L
         (T, K), E, N = ids_TK.shape, terms.experts_per_rank, counts.group.size() // L
@@ -75,14 +75,16 @@ class ByNode:
         arrive = self.across.dispatch_grad(grad_TD)
         return lambda: self.within.dispatch_grad(arrive())()
 
-    def reply_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return self.within.reply_dtype(dtype)
-
     def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
         out_UD = self.within.combine(out_VD, self.across.reply_dtype(dtype))()
         return self.across.combine(out_UD, dtype)
 
-    def combine_score_grads(self, grad_VK: Tensor) -> InFlight[Tensor]:
+    def combine_grads(
+        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+    ) -> InFlight[Grads]:
         # No row carries another node's slot. Any will do, since the sender never reads it.
         self.within.carrier_TK.masked_fill_(self.is_away_UK, 0)
-        return self.across.combine_score_grads(self.within.combine_score_grads(grad_VK)())
+        grad_UD, grad_UK = self.within.combine_grads(
+            grad_VD, grad_VK, self.across.reply_dtype(dtype)
+        )()
+        return self.across.combine_grads(grad_UD, grad_UK, dtype)

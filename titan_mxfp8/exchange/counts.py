@@ -15,6 +15,15 @@ Columns = list[list[int]]  # each has an entry for each rank
 _TERMS = [*Terms._fields, "a Hopper backend, which MXFP8 dispatch needs on all ranks or on none,"]
 
 
+def check_terms(columns: Columns) -> None:
+    for name, by_rank in zip(_TERMS, columns, strict=True):
+        if len(set(by_rank)) > 1:
+            raise ValueError(
+                f"expert-parallel ranks must agree on {name.replace('_', ' ')}, but by rank it is "
+                f"{by_rank}"
+            )
+
+
 @lru_cache(maxsize=256)
 def _blank(columns: int, terms: tuple[int, ...], P: int, device: torch.device) -> torch.Tensor:
     return torch.tensor([0] * columns + [*terms], dtype=torch.int32, device=device).repeat(2, P, 1)
@@ -44,12 +53,7 @@ class Counts:
         if self._copied is not None:
             self._copied.synchronize()  # the layer's one host sync
         ours, theirs = self._on_host_2PC.mT.tolist()
-        for name, by_rank in zip(_TERMS, theirs[-len(_TERMS) :], strict=True):
-            if len(set(by_rank)) > 1:
-                raise ValueError(
-                    f"expert-parallel ranks must agree on {name.replace('_', ' ')}, but by rank "
-                    f"it is {by_rank}"
-                )
+        check_terms(theirs[-len(_TERMS) :])
         return ours, theirs
 
     def load(self, column: int = 0) -> Load:

@@ -4,7 +4,7 @@ T tokens of this rank, V visitors (the tokens that its experts serve), K experts
 D model width.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -32,11 +32,19 @@ class Visitors(NamedTuple):
     tokens_VD: Tensor | TiedRows
     scores_VK: Tensor | None  # contiguous fp32
     ids_VK: Tensor | None  # counted from this rank's first expert; -1 for another rank's
-    num_rows: int | None  # the slots that are not -1, if any may be
+    num_rows: int | None  # at least the slots that are not -1, if any may be
+
+
+Grads = Sequence[Tensor | None]  # of the tokens, and of their scores
 
 
 class Exchange(Protocol):
     """The plan for one routing, which serves its forward and its backward pass."""
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the visitors and their rows have room for any routing, and are mostly spare."""
+        return False
 
     def dispatch(self, x_TD: Tensor, scores_TK: Tensor | None) -> InFlight[Visitors]:
         """`scores_TK` is contiguous fp32."""
@@ -46,12 +54,16 @@ class Exchange(Protocol):
 
     def reply_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What `combine` takes to give `dtype`."""
+        return torch.bfloat16
+
+    def outbox(self) -> Tensor | None:
+        """The [V, D] in which the next replies must be made, if it matters."""
+        return None
 
     def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
         """The sum of each token's replies, [T, D]."""
 
-    def combine_score_grads(self, grad_VK: Tensor) -> InFlight[Tensor]:
-        """Each slot's gradient from the rank of its expert, [T, K].
-
-        Call it before `combine`, or it may wait for that far larger reply.
-        """
+    def combine_grads(
+        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+    ) -> InFlight[Grads]:
+        """`combine`, and each slot's gradient from the rank of its expert, [T, K]."""

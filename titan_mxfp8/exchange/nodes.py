@@ -18,7 +18,7 @@ def _variable(name: str) -> int:
 
 
 def _nodes(group: dist.ProcessGroup, device: torch.device) -> list[object]:
-    """A name for each rank's node. All ranks work from the same list, whatever their variables."""
+    """Each rank's node, or None. All ranks get the same list, whatever their variables."""
     own = torch.tensor([[_variable("GROUP_RANK"), _variable("LOCAL_WORLD_SIZE")]], device=device)
     everyone = own.new_empty(group.size(), 2)
     dist.all_gather_into_tensor(everyone, own, group)
@@ -26,7 +26,12 @@ def _nodes(group: dist.ProcessGroup, device: torch.device) -> list[object]:
     if min(nodes) >= 0:
         return nodes
     ranks = dist.get_process_group_ranks(group)
-    return [(size, rank // max(size, 1)) for rank, size in zip(ranks, sizes, strict=True)]
+    return [(n, rank // n) if n > 0 else None for rank, n in zip(ranks, sizes, strict=True)]
+
+
+def spans_nodes(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the launcher says so. A collective, with a host sync."""
+    return len(set(_nodes(group, device)) - {None}) > 1
 
 
 def ranks_per_node(group: dist.ProcessGroup, device: torch.device) -> int:
@@ -35,6 +40,7 @@ def ranks_per_node(group: dist.ProcessGroup, device: torch.device) -> int:
     The first call for a group is a collective, with a host sync.
     """
     if (size := _known.get(group)) is None:
-        sizes = [len(list(ranks)) for _, ranks in groupby(_nodes(group, device))]
+        nodes = groupby(_nodes(group, device))
+        sizes = [1 if node is None else len(list(ranks)) for node, ranks in nodes]
         size = _known[group] = math.gcd(*sizes)
     return size

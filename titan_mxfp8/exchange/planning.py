@@ -13,10 +13,17 @@ from .by_node import FAN_OUT, ByNode
 from .counts import Counts
 from .interface import Exchange, Terms
 from .nodes import ranks_per_node
+from .peer_memory import PeerMemory
+from .peers import Needs, post_for
 
 
-def _choose(ids_TK: Tensor, terms: Terms, group: dist.ProcessGroup, backend: str) -> Exchange:
+def _choose(
+    ids_TK: Tensor, terms: Terms, group: dist.ProcessGroup, backend: str, needs: Needs | None
+) -> Exchange:
     device = ids_TK.device
+    if needs is not None:
+        post = post_for(ids_TK.shape[0], terms, needs, group, device, backend)
+        return PeerMemory(select(device, backend), ids_TK, terms, post)
     ties = terms.dispatch_in_mxfp8 and backend_name(device, backend) == "hopper"
     has_relays = 1 < (L := ranks_per_node(group, device)) < group.size()
     # No term may change the size of the counts, by which ranks learn that their terms differ.
@@ -26,11 +33,16 @@ def _choose(ids_TK: Tensor, terms: Terms, group: dist.ProcessGroup, backend: str
     return by_rank(select(device, backend), ids_TK, terms, counts)
 
 
-def plan(ids_TK: Tensor, terms: Terms, group: dist.ProcessGroup, backend: str) -> Exchange:
-    """A checkpoint's recomputation gets the forward pass's plan, and so waits for no counts."""
+def plan(
+    ids_TK: Tensor, terms: Terms, group: dist.ProcessGroup, backend: str, needs: Needs | None = None
+) -> Exchange:
+    """Through peer memory if there are `needs` for it.
+
+    A checkpoint's recomputation gets the forward pass's plan, and so waits for no counts.
+    """
     with compat.hidden_from_modes():  # op-level checkpointing expects the same ops both times
         (exchange, planned_TK), is_old = compat.remembered(
-            lambda: (_choose(ids_TK, terms, group, backend), ids_TK)
+            lambda: (_choose(ids_TK, terms, group, backend, needs), ids_TK)
         )
         if is_old:
             compat.assert_on_device(

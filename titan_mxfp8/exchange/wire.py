@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..formats import BLOCK, E4M3
+from ..formats import BLOCK, E4M3, TiedRows
 from .interface import InFlight
 
 VECTOR = 16  # the kernels read rows of values in vectors of this many bytes
@@ -41,6 +41,9 @@ class Wire(NamedTuple):
 
     def bf16_of(self, bytes_SW: Tensor) -> Tensor:
         return bytes_SW.narrow(1, 0, 2 * self.width).view(torch.bfloat16)
+
+    def tokens_of(self, bytes_SW: Tensor) -> Tensor | TiedRows:
+        return TiedRows(*self.mxfp8_of(bytes_SW)) if self.mxfp8 else self.bf16_of(bytes_SW)
 
     def extras_of(self, bytes_SW: Tensor) -> Tensor:
         return bytes_SW.view(torch.int32).narrow(1, -self.extras, self.extras)

@@ -18,14 +18,14 @@ from ..backends import select
 from ..compat import arrived, may_be_recomputed, shard_of
 from ..exchange.interface import Exchange, Terms
 from ..exchange.local import Local
+from ..exchange.peers import Needs
 from ..exchange.planning import plan
 from ..formats import BLOCK, INTERLEAVED, STRIPED, UNGATED, Activation, Gating, Routing, TiedRows
-from ..ops import output_bias, stages
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
 from ..ops.stages import Factors, Matrix, Storage
 from ..weights.projection import Policy, Projection, Sink
-from . import backward
+from . import backward, passes
 from .backward import Grads, WeightPass
 from .checks import check_experts, check_group, check_tensor
 from .options import Options
@@ -60,6 +60,13 @@ class Weights(NamedTuple):
             Projection([self.down], Storage(flipped=self.flipped, stacked=stacked), policy),
         )
 
+    def scratch_per_row(self) -> int:
+        """A bound on the bytes that a row holds at once, which is in the backward pass."""
+        D, H = shard_of(self.down).shape[-2:][:: -1 if self.flipped else 1]
+        P = H if self.gate is None else 2 * H
+        in_bf16 = max(P * (1 if self.gate_up_bias is None else 2) + H, D)
+        return 2 * in_bf16 + (2 * P + H) * (BLOCK + 1) // BLOCK
+
     def bias_as_rows_lie(self) -> Tensor | None:
         bias_EP = self.gate_up_bias
         if bias_EP is None or self.layout != STRIPED:
@@ -69,13 +76,12 @@ class Weights(NamedTuple):
 
 class _Saved(NamedTuple):
     tokens_VD: TiedRows
-    pre_RP: Tensor
+    pre_RP: Tensor | None  # or the backward pass makes it again
     routing: Routing
     gating: Gating
     gate_up: Matrix
     down: Matrix
     down_bias: Tensor | None
-    ids_VK: Tensor | None  # for that bias alone
 
 
 _SAVED = layout_of(_Saved, whole=(Activation, Storage))
@@ -90,8 +96,9 @@ class _Call(NamedTuple):
     down: Sink
 
 
-def _tied(run_on: Runner, x_VD: Tensor | TiedRows) -> TiedRows:
-    return x_VD if isinstance(x_VD, TiedRows) else stages.cast_rows(run_on, x_VD)
+def _runner(backend: str, exchange: Exchange, x: Tensor) -> Runner:
+    """Padded rows are too large for an op-level checkpoint to keep, so it is shown no op."""
+    return select(x.device, backend) if exchange.is_padded else runner(backend, x)
 
 
 def _fp32(x: Tensor | None) -> Tensor | None:
@@ -100,6 +107,12 @@ def _fp32(x: Tensor | None) -> Tensor | None:
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
+
+
+def _pre_activations(run_on: Runner, saved: _Saved) -> Tensor:
+    if saved.pre_RP is not None:
+        return saved.pre_RP
+    return passes.gate_up(run_on, saved.tokens_VD, saved.gate_up, saved.routing)
 
 
 def _start(
@@ -122,29 +135,31 @@ def _start(
     if group is not None and ids_TK is not None:
         needs = _needs_grad(x_TD), _needs_grad(scores_TK), has_backward
         terms = Terms(x_TD.shape[1], ids_TK.shape[1], E, options.dispatch == "mxfp8", *needs)
-        exchange = plan(arrived(ids_TK), terms, group, backend)
+        by_peers = options.exchange == "peer_memory"
+        peers = Needs(options.most_tokens, weights.scratch_per_row()) if by_peers else None
+        exchange = plan(arrived(ids_TK), terms, group, backend, peers)
 
-    rows_TD = arrived(x_TD)
-    run_on = runner(backend, rows_TD)
+    rows_TD, w_gate_up = arrived(x_TD), None
+    run_on = _runner(backend, exchange, rows_TD)
     with torch.no_grad():
-        w_gate_up, saved_gate_up = gate_up.cast(run_on, keeps_gate_up)
+        if exchange.is_padded:  # no layer could keep so many rows, so each pass makes its own
+            saved_gate_up = gate_up.matrix()
+        else:
+            w_gate_up, saved_gate_up = gate_up.cast(run_on, keeps_gate_up)
         w_down, saved_down = down.cast(run_on, True) if keeps_down else (None, down.matrix())
         arrive = exchange.dispatch(rows_TD, _fp32(scores_TK))
     try:
         if meanwhile is not None:
             meanwhile()
     finally:  # a recomputation may stop in there, and what is never waited for is never freed
-        tokens_VD, scores_VK, ids_VK, R = arrive()
+        received_VD, scores_VK, ids_VK, R = arrive()
     with torch.no_grad():
-        tokens_VD = _tied(run_on, tokens_VD)
-        R = options.num_rows if R is None else R
-        routing = Routing() if ids_VK is None else stages.route(run_on, ids_VK, E, R)
-        pre_RP = stages.project(run_on, tokens_VD, w_gate_up, routing, torch.bfloat16)
-        score_before = options.score_before_experts
+        R, score_before = options.num_rows if R is None else R, options.score_before_experts
+        tokens_VD, routing, pre_RP = passes.receive(run_on, received_VD, ids_VK, E, R, w_gate_up)
         gating = Gating(scores_VK, score_before, options.activation, weights.layout, _fp32(bias_EP))
+        bias_ED = _fp32(down_bias_ED)
 
-    for_bias = (None, None) if down_bias_ED is None else (down_bias_ED, ids_VK)
-    saved = _Saved(tokens_VD, pre_RP, routing, gating, saved_gate_up, saved_down, *for_bias)
+    saved = _Saved(tokens_VD, pre_RP, routing, gating, saved_gate_up, saved_down, bias_ED)
     call = _Call(backend, exchange, gate_up.sink(), down.sink())
 
     def differentiable(result: Callable[[], Tensor]) -> Tensor:
@@ -160,14 +175,13 @@ def _start(
 
     def finish(meanwhile: Work) -> Tensor:
         with torch.no_grad():
-            hidden_RH = stages.activate(run_on, pre_RP, routing, gating)
-            w_EDH = down.cast(run_on, False)[0] if w_down is None else w_down
-            out_VD = stages.down(run_on, hidden_RH, w_EDH, routing, exchange.reply_dtype(dtype))
-            del hidden_RH, w_EDH
-            if down_bias_ED is not None:
-                out_VD = output_bias.forward(out_VD, down_bias_ED, gating, ids_VK)
+            rows = _pre_activations(run_on, saved), routing, gating
+            reply = exchange.reply_dtype(dtype), exchange.outbox()
+            out_VD = passes.reply(
+                run_on, *rows, saved_down if w_down is None else w_down, bias_ED, *reply
+            )
             result = exchange.combine(out_VD, dtype)
-            del out_VD
+            del rows, out_VD
         if meanwhile is not None:
             meanwhile()
         return differentiable(result) if stand_in_TD is None else _Swap.apply(stand_in_TD, result)
@@ -181,29 +195,23 @@ def _input_pass(
     backend, exchange, gate_up_sink, down_sink = ctx.call
     wants_x, wants_scores = needs
     arrive = exchange.dispatch_grad(grad_TD)  # it travels while a checkpoint recomputes
-    tokens_VD, pre_RP, routing, gating, gate_up, down, bias_ED, ids_VK = backward.saved(ctx, _SAVED)
+    tokens_VD, _, routing, gating, gate_up, down, bias_ED = saved = backward.saved(ctx, _SAVED)
+    run_on = _runner(backend, exchange, grad_TD)
+    rows = _pre_activations(run_on, saved), routing, gating
 
-    received_VD, run_on = arrive(), runner(backend, grad_TD)
-    del arrive  # and with it the rows that this rank only relayed
-    grad_VD = _tied(run_on, received_VD)
     partners_VD = tokens_VD if has_weights else None
-    grads = stages.hidden_grads(run_on, grad_VD, down, pre_RP, routing, gating, partners_VD)
+    grad_VD, grads, bias_grad_ED = passes.through_down(
+        run_on, arrive(), *rows, down, bias_ED, partners_VD
+    )
+    del arrive, rows  # and with them the rows that this rank only relayed, or made again
     pre_grad_RP, pre_panels, hidden_panels, grad_VK, bias_grad_EP = grads
-    bias_grad_ED = None
-    if bias_ED is not None:
-        if isinstance(received_VD, TiedRows):
-            received_VD = select(pre_RP.device, backend).dequantize(received_VD, torch.float32)
-        bias_grad_ED, share_VK = output_bias.backward(received_VD, bias_ED, gating, ids_VK)
-        grad_VK = share_VK.add_(grad_VK)  # type: ignore[arg-type]
 
-    # The replies travel while the weights' gradients are made.
-    replies: list[Any] = [None, None]
-    if wants_scores:
-        replies[1] = exchange.combine_score_grads(grad_VK)
+    x_grad_VD = None
     if wants_x:
-        dtype = exchange.reply_dtype(grad_TD.dtype)
-        x_grad_VD = stages.input_grad(run_on, pre_grad_RP, gate_up, routing, dtype)
-        replies[0] = exchange.combine(x_grad_VD, grad_TD.dtype)
+        reply = exchange.reply_dtype(grad_TD.dtype), exchange.outbox()
+        x_grad_VD = passes.through_gate_up(run_on, pre_grad_RP, gate_up, routing, *reply)
+    # The replies travel while the weights' gradients are made.
+    replies = exchange.combine_grads(x_grad_VD, grad_VK if wants_scores else None, grad_TD.dtype)
 
     def weight_pass(needs: Sequence[bool]) -> Grads:
         assert pre_panels is not None and hidden_panels is not None
@@ -216,7 +224,7 @@ def _input_pass(
             bias_grad_ED,
         ]
 
-    return lambda: [None if reply is None else reply() for reply in replies], weight_pass
+    return lambda: list(replies()), weight_pass
 
 
 class _Experts(torch.autograd.Function):

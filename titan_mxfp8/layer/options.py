@@ -13,6 +13,8 @@ class Options(NamedTuple):
     score_before_experts: bool = False
     backend: str = "auto"
     dispatch: str = "mxfp8"  # what tokens and output gradients travel in, or "bf16"
+    exchange: str = "all_to_all"  # or "peer_memory"
+    most_tokens: int | None = None  # in a call on any rank; unknown, peer memory has the hosts ask
     num_rows: int | None = None  # on one rank: the ids that are not -1, if any may be
     policy: Policy = Policy()
 

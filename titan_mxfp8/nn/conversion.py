@@ -63,7 +63,7 @@ class Conversion:
             raise ValueError(f"mxfp8 found nothing to convert: {self._why_nothing()}")
 
     def apply(self, policy: Policy = Policy()) -> None:  # noqa: B008 (it is a tuple)
-        options = Options(backend=self.config.backend, dispatch=self.config.dispatch, policy=policy)
+        options = self.config.for_layers(policy)
         for name in self.moes:
             self.convert_moe(name, options)
         for name in self.linears:

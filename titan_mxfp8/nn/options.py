@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
+from ..layer.options import Options
+from ..weights.projection import Policy
+
 
 @dataclass
 class MXFP8:
@@ -20,7 +23,10 @@ class MXFP8:
     """Modules to leave alone, such as "layers.1" or "attention.wk". Matches whole dotted parts."""
 
     dispatch: Literal["mxfp8", "bf16"] = "mxfp8"
-    """The format of tokens in the expert-parallel all-to-all."""
+    """The format of tokens in the expert-parallel exchange."""
+
+    exchange: Literal["auto", "all_to_all", "peer_memory"] = "auto"
+    """How tokens travel within a node. "auto" tries peer memory after TorchTitan's second step."""
 
     all_gather: Literal["mxfp8", "bf16"] = "mxfp8"
     """The format of converted weights in the FSDP all-gather."""
@@ -37,6 +43,13 @@ class MXFP8:
             value = getattr(self, option.name)
             if rule := _broken_rule(value, option.type):
                 raise ValueError(f"mxfp8.{option.name} is {value!r}, but must be {rule}.")
+
+    def for_layers(self, policy: Policy) -> Options:
+        """Until a host has tried peer memory, "auto" is the all-to-all."""
+        exchange = "all_to_all" if self.exchange == "auto" else self.exchange
+        return Options(
+            backend=self.backend, dispatch=self.dispatch, exchange=exchange, policy=policy
+        )
 
 
 def matches(name: str, entries: Iterable[str]) -> bool:

@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Backend
-from ..formats import Gating, HiddenGrads, Panels, Routing, Rows, TiedRows, TiedTiles, Tiles
+from ..formats import (
+    BiasGrads,
+    Gating,
+    HiddenGrads,
+    OutputBias,
+    Panels,
+    Routing,
+    Rows,
+    TiedRows,
+    TiedTiles,
+    Tiles,
+)
 from .library import operator
 
 
@@ -69,21 +80,28 @@ def _cast(backend: Backend, weight: Matrix, forward: bool, backward: bool) -> li
     return backend.weight(parts, plain=forward, transposed=backward)
 
 
-def _transposed(backend: Backend, weight: Matrix) -> TiedTiles:
+def transposed(backend: Backend, weight: Matrix) -> TiedTiles:
     """Cast inside the op that needs it, or a compiler would do so early and save the result."""
     return weight.kept or _cast(backend, weight, False, True)[0]
 
 
-def _summed(
-    backend: Backend, a_RC: TiedRows, w_ENC: TiedTiles, routing: Routing, dtype: torch.dtype
+def summed(
+    backend: Backend,
+    a_RC: TiedRows,
+    w_ENC: TiedTiles,
+    routing: Routing,
+    dtype: torch.dtype,
+    bias: OutputBias | None = None,
+    into_TN: Tensor | None = None,
 ) -> Tensor:
     """A GEMM, and the sum over each token's experts."""
     if routing.row_TK is None:
         return backend.matmul(a_RC, w_ENC, routing, dtype)
-    if routing.row_TK.shape == (a_RC.values.shape[0], 1):  # one row a token, so nothing to sum
+    has_one_row_a_token = routing.row_TK.shape == (a_RC.values.shape[0], 1)
+    if has_one_row_a_token and bias is None and into_TN is None:
         return backend.matmul(a_RC, w_ENC, routing, dtype, scatter=True)
     rows_RN = backend.matmul(a_RC, w_ENC, routing, torch.bfloat16)
-    return backend.combine(rows_RN, routing.row_TK, dtype)
+    return backend.combine(rows_RN, routing, dtype, bias, into_TN)
 
 
 @operator
@@ -133,7 +151,26 @@ def down(
     backend: Backend, hidden_RH: TiedRows, w_EDH: TiedTiles, routing: Routing, dtype: torch.dtype
 ) -> Tensor:
     """From rows back to tokens."""
-    return _summed(backend, hidden_RH, w_EDH, routing, dtype)
+    return summed(backend, hidden_RH, w_EDH, routing, dtype)
+
+
+@operator
+def biased_down(
+    backend: Backend,
+    hidden_RH: TiedRows,
+    w_EDH: TiedTiles,
+    routing: Routing,
+    dtype: torch.dtype,
+    bias: OutputBias,
+) -> Tensor:
+    return summed(backend, hidden_RH, w_EDH, routing, dtype, bias)
+
+
+@operator
+def down_bias_grads(
+    backend: Backend, grad_TD: Tensor | TiedRows, routing: Routing, bias: OutputBias
+) -> BiasGrads:
+    return backend.output_bias_grads(grad_TD, routing, bias)
 
 
 @operator
@@ -147,7 +184,7 @@ def hidden_grads(
     tokens_TD: TiedRows | None,
 ) -> HiddenGrads:
     """Back through `down` and `activate`. With the layer's tokens, it also makes the panels."""
-    w_EHD = _transposed(backend, w_down)
+    w_EHD = transposed(backend, w_down)
     grad_RH = backend.matmul(grad_TD, w_EHD, routing, torch.bfloat16, gather=True)
     del w_EHD
     partners_TD = None if tokens_TD is None else (tokens_TD, grad_TD)
@@ -159,7 +196,7 @@ def input_grad(
     backend: Backend, grad_RN: TiedRows, weight: Matrix, routing: Routing, dtype: torch.dtype
 ) -> Tensor:
     """Back through `project`."""
-    return _summed(backend, grad_RN, _transposed(backend, weight), routing, dtype)
+    return summed(backend, grad_RN, transposed(backend, weight), routing, dtype)
 
 
 @operator
@@ -167,7 +204,7 @@ def rows_grad(
     backend: Backend, grad_TN: TiedRows, weight: Matrix, routing: Routing, dtype: torch.dtype
 ) -> Tensor:
     """Back through `down` alone."""
-    return backend.matmul(grad_TN, _transposed(backend, weight), routing, dtype, gather=True)
+    return backend.matmul(grad_TN, transposed(backend, weight), routing, dtype, gather=True)
 
 
 @operator

@@ -11,6 +11,7 @@ from torchtitan.tools.logging import logger
 
 from titan_mxfp8.errors import UsageError
 from titan_mxfp8.hosts.titan.convert import Conversion
+from titan_mxfp8.hosts.titan.exchange import ExchangeChoice
 from titan_mxfp8.hosts.titan.moe import MXFP8MoE
 from titan_mxfp8.nn.options import MXFP8
 from titan_mxfp8.ops import stages
@@ -29,6 +30,7 @@ class MXFP8Converter:
     def __init__(self, job_config: JobConfig, parallel_dims: ParallelDims) -> None:
         self.config: MXFP8 = job_config.mxfp8
         self.job_config, self.parallel_dims = job_config, parallel_dims
+        self.exchange: ExchangeChoice | None = None
 
     def convert(self, model: nn.Module) -> None:
         dims = self.parallel_dims
@@ -42,9 +44,13 @@ class MXFP8Converter:
         self._adapt_checkpointing(model)
         if conversion.moes:
             self._run_dual_pipe_in_turns()
+        if conversion.moes and dims.ep_enabled:
+            moes = [conversion.modules[name] for name in conversion.moes]
+            self.exchange = ExchangeChoice(moes, self.job_config, dims)
 
     def post_optimizer_hook(self, model: nn.Module | list[nn.Module]) -> None:
-        """Nothing to do: no cast outlives a step."""
+        if self.exchange is not None:
+            self.exchange.end_step()
 
     def _adapt_checkpointing(self, model: nn.Module) -> None:
         # A recomputation that stops at the last saved tensor skips down, combine and reply. A

@@ -23,7 +23,9 @@ from titan_mxfp8.backends import select
 from titan_mxfp8.backends.reference import routed
 from titan_mxfp8.exchange.interface import Terms, Visitors
 from titan_mxfp8.exchange.nodes import ranks_per_node
+from titan_mxfp8.exchange.peers import Needs
 from titan_mxfp8.exchange.planning import plan
+from titan_mxfp8.exchange.window import unfit
 from titan_mxfp8.exchange.wire import Wire
 from titan_mxfp8.formats import TiedRows
 from titan_mxfp8.hosts.titan import cpu
@@ -37,21 +39,22 @@ FinalSum = Callable[[], Tensor]
 Step = Callable[[], FinalSum]  # does everything before the sum of each token's replies
 
 
-def _experts(E: int) -> Callable[[Visitors], Tensor]:
+def _experts(E: int) -> Callable[..., Tensor]:
     """Sorts the visitors' slots, and sums each one's rows. Only the first call makes those."""
     out_RD = None
 
-    def serve(visitors: Visitors) -> Tensor:
+    def serve(visitors: Visitors, outbox_VD: Tensor | None = None) -> Tensor:
         nonlocal out_RD
         tokens_VD, scores_VK, ids_VK, slots = visitors
         assert isinstance(tokens_VD, TiedRows) and scores_VK is not None and ids_VK is not None
         backend = select(ids_VK.device)
         routing = backend.route(ids_VK, E, slots)
         if out_RD is None:
-            rows_RD = routed(tokens_VD, routing, gather=True)
-            out_RD = (rows_RD * scores_VK.flatten()[routing.slot_R, None]).bfloat16()
-        assert routing.row_TK is not None
-        return backend.combine(out_RD, routing.row_TK, torch.bfloat16)
+            assert routing.offs_E is not None and routing.slot_R is not None
+            used = routing._replace(slot_R=routing.slot_R[: routing.offs_E[-1]])
+            rows_RD = routed(tokens_VD, used, gather=True)
+            out_RD = (rows_RD * scores_VK.flatten()[used.slot_R, None]).bfloat16()
+        return backend.combine(out_RD, routing, torch.bfloat16, into_TD=outbox_VD)
 
     return serve
 
@@ -62,7 +65,8 @@ def _ours(x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, E: int, P: int) -> St
 
     def step() -> FinalSum:
         counts_P2 = ids_TK.new_zeros(P, 2, dtype=torch.int32)
-        row_TK = backend.route(backend.destinations(ids_TK, E, counts_P2), P, T * K).row_TK
+        routing = backend.route(backend.destinations(ids_TK, E, counts_P2), P, T * K)
+        row_TK = routing.row_TK
         assert row_TK is not None
         sent, slots = map(sum, counts_P2.T.tolist())
         bytes_SW = wire.empty(sent, x_TD.device)
@@ -70,17 +74,20 @@ def _ours(x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, E: int, P: int) -> St
         backend.quantize_into(x_TD, row_TK, tokens_VD)
         backend.write_choices(scores_TK, ids_TK, row_TK, E, wire.extras_of(bytes_SW))
         replies_SD = serve(Visitors(tokens_VD, *wire.choices_of(bytes_SW), slots))
-        return partial(backend.combine, replies_SD, row_TK, x_TD.dtype)
+        return partial(backend.combine, replies_SD, routing, x_TD.dtype)
 
     return step
 
 
-def _ours_across(x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, E: int, mesh: DeviceMesh) -> Step:
+def _ours_across(
+    x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, E: int, mesh: DeviceMesh, needs: Needs | None
+) -> Step:
     terms, serve = Terms(x_TD.shape[1], ids_TK.shape[1], E, True, False, False, False), _experts(E)
 
     def step() -> FinalSum:
-        exchange = plan(ids_TK, terms, mesh.get_group(), "auto")
-        return exchange.combine(serve(exchange.dispatch(x_TD, scores_TK)()), x_TD.dtype)
+        exchange = plan(ids_TK, terms, mesh.get_group(), "auto", needs)
+        visitors = exchange.dispatch(x_TD, scores_TK)()
+        return exchange.combine(serve(visitors, exchange.outbox()), x_TD.dtype)
 
     return step
 
@@ -154,14 +161,14 @@ def _across(settings: Settings, shape: Shape, mesh: DeviceMesh) -> Iterator[Row]
         return worst.item()
 
     ours, stock = partial(_ours_across, *tensors, E, mesh), partial(_stock, *tensors, E, P, mesh)
+    arms = {OURS: partial(ours, None), "stock": stock}
+    if unfit(mesh.get_group(), device, "auto") is None:
+        arms["ours, by peer memory"] = partial(ours, Needs(shape.tokens, 0))
     nodes = f"{ranks_per_node(mesh.get_group(), device)} a node"
     yield from race(
         replace(settings, seconds=0),
         f"{shape.name}, {E * P} experts, over the wire to {P} ranks, {nodes}",
-        {
-            OURS: partial(_with_final_sum, ours, calls),
-            "stock": partial(_with_final_sum, stock, calls),
-        },
+        {name: partial(_with_final_sum, build, calls) for name, build in arms.items()},
         error,
         tolerance=CAST_TOLERANCE,
         figures=lambda step, ms: {"ms": ms / calls},

@@ -16,7 +16,9 @@ from torchtitan.protocols.train_spec import get_train_spec
 from torchtitan.tools.logging import init_logger, logger
 
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.hosts.titan import exchange
 from titan_mxfp8.hosts.titan.model_args import model_args_of
+from titan_mxfp8.hosts.titan.moe import Experts
 from titan_mxfp8.tools.train.checks import check_world
 from titan_mxfp8.tools.train.config import MXFP8_CONVERTERS, load_config
 from titan_mxfp8.tools.train.launch import build_trainer, is_out_of_memory
@@ -100,6 +102,7 @@ def rehearse(job: Job, arm: str) -> dict[str, Any]:
             _check_size_on_a_cpu(config)
         init_logger()
         logger.setLevel(logging.ERROR)
+        exchange.logger.setLevel(logging.INFO)  # its choice, and the reason
         sent = mirror.join(job.gpus, job.wire)
         say("building the model")
         try:
@@ -143,6 +146,10 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
     for index in range(WARM_UP):
         say("warming up" if index else "the first step, which compiles")
         step()
+    experts = [m for m in trainer.model_parts[0].modules() if isinstance(m, Experts) and m.ep_mesh]
+    chosen = experts[0].options.exchange if experts else None
+    if chosen == "peer_memory":  # "auto" has only just changed to it
+        step()
     say("timing")
     sent.update(mirror.no_bytes())
     tokens = trainer.ntokens_seen
@@ -163,6 +170,7 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
             for kind, by_link in sent.items()
         },
         "steps_ms": times,
+        "exchange": chosen,
     }
     if on_gpu:
         say("profiling")

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .window import MirroredWindow
 from .wire import KINDS, LINKS, Load, Wire, holding_sms
 
 Bytes = dict[str, dict[str, float]]  # by kind of collective, then by link
@@ -70,6 +71,8 @@ class _Work(dist.Work):
 
 
 class Mirror(dist.ProcessGroup):
+    window = MirroredWindow
+
     def __init__(self, ranks: Sequence[int], wire: Wire, sent: Bytes) -> None:
         super().__init__(0, len(ranks))  # type: ignore[call-arg, arg-type]
         self.ranks, self.wire, self.sent = ranks, wire, sent

@@ -43,17 +43,33 @@ class Wire(NamedTuple):
         return max(times, default=0.0) if self.takes_time else 0.0
 
 
-@contextmanager
-def holding_sms(device: "torch.device", seconds: float, sms: int = SMS) -> Iterator[None]:
-    """The current stream holds whole SMs until `seconds` after it began the block's work."""
+def start_clock(device: "torch.device") -> "torch.Tensor":
+    """The GPU's time when the current stream gets here."""
     import torch
 
+    start = torch.empty((), dtype=torch.int64, device=device)
+    _hold(start, 0, 1, 32)
+    return start
+
+
+def hold_sms(start: "torch.Tensor", seconds: float, sms: int = SMS) -> None:
+    """The current stream holds whole SMs until `seconds` after `start`."""
+    import torch
+
+    whole_sm = torch.cuda.get_device_properties(start.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+    _hold(start, max(round(seconds * 1e9), 1), sms, 1024, whole_sm)
+
+
+def _hold(start: "torch.Tensor", nanoseconds: int, *shape: int) -> None:
     from titan_mxfp8.backends import structs
     from titan_mxfp8.backends.driver import launch  # only CUDA builds of torch can import it
 
-    start = torch.empty((), dtype=torch.int64, device=device)
-    launch(structs.hold(start=start.data_ptr(), nanoseconds=0), (), device, 1, 32)
+    launch(structs.hold(start=start.data_ptr(), nanoseconds=nanoseconds), (), start.device, *shape)
+
+
+@contextmanager
+def holding_sms(device: "torch.device", seconds: float, sms: int = SMS) -> Iterator[None]:
+    """`hold_sms`, from when the stream began the block's work."""
+    start = start_clock(device)
     yield
-    whole_sm = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
-    arguments = structs.hold(start=start.data_ptr(), nanoseconds=max(round(seconds * 1e9), 1))
-    launch(arguments, (), device, sms, 1024, whole_sm)
+    hold_sms(start, seconds, sms)

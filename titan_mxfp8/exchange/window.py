@@ -1,0 +1,167 @@
+"""Memory that every rank of a node can read, and the order in which they may.
+
+A window has one outbox for each kind of transfer. A transfer is always the same: each rank writes
+its own outbox, all meet at a barrier, and each reads the others' on a stream of its own. A rank
+reaches a barrier only after its earlier reads. So an outbox may be written again once any later
+barrier has passed, which is nearly always that of another outbox's transfer.
+"""
+
+import socket
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import compat
+from ..backends import backend_name
+from ..errors import UsageError
+from ..formats import Outboxes
+from .nodes import spans_nodes
+
+T = TypeVar("T")
+ALIGNMENT = 512
+
+
+class NoPeerMemory(UsageError):
+    """Every rank of the group raises it, with the same `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f'mxfp8.exchange is "peer_memory", but {reason}. Use "auto" or "all_to_all".'
+        )
+        self.reason = reason
+
+
+def _gathered(value: T, group: dist.ProcessGroup) -> list[T]:
+    values = [value] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def refuse_together(reason: str | None, group: dist.ProcessGroup) -> None:
+    """A collective. One rank's reason stops all of them, so that none waits for it."""
+    if first := next(filter(None, _gathered(reason, group)), None):
+        raise NoPeerMemory(first)
+
+
+def _together(attempt: Callable[[], T], what: str, group: dist.ProcessGroup) -> T:
+    reason = None
+    try:
+        result = attempt()
+    except RuntimeError as error:
+        reason = f"rank {dist.get_rank()} could not {what} ({str(error).splitlines()[0]})"
+    refuse_together(reason, group)
+    return result
+
+
+class Traffic(NamedTuple):
+    """Of a transfer: a row of so many bytes for each slot of `rank_TK` that is not -1."""
+
+    rank_TK: Tensor
+    row_bytes: int
+
+
+class Window:
+    """Making one is a collective."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, sizes: Sequence[int]):
+        self.sizes, self.rank = sizes, group.rank()
+        starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
+        buffers = self._map(group, device, starts[-1])
+        parts = [[buffer[start:end] for buffer in buffers] for start, end in pairwise(starts)]
+        self.outboxes = [
+            Outboxes(each, torch.tensor(self._table(each), device=device)) for each in parts
+        ]
+        # Of high priority, or a GEMM's waiting blocks would take each SM that it might get.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._last: int | None = None  # the outbox that peers may still be reading
+
+    # What a stand-in replaces
+
+    @staticmethod
+    def check(group: dist.ProcessGroup, device: torch.device, backend: str) -> None:
+        """Raises `NoPeerMemory` where a window cannot work. A collective."""
+        refuse_together(unfit(group, device, backend), group)
+        from ..backends.cuda_peers import has_atomics  # only CUDA builds of torch can import it
+
+        names, indices = zip(*_gathered((socket.gethostname(), device.index), group), strict=True)
+        if len(set(names)) > 1:
+            raise NoPeerMemory("the expert-parallel group spans machines")
+        others = set(indices) - {device.index}
+        linked = all(i < torch.cuda.device_count() and has_atomics(device.index, i) for i in others)
+        refuse_together(None if linked else "the GPUs are not linked by NVLink", group)
+
+    def _map(self, group: dist.ProcessGroup, device: torch.device, size: int) -> list[Tensor]:
+        """Each rank's bytes."""
+        own = _together(lambda: compat.symmetric_bytes(size, device), "allocate it", group)
+        self._handle = _together(lambda: compat.rendezvous(own, group), "map it", group)
+        self._own, self._timeout = own, compat.timeout_of(group, device)
+        return [self._handle.get_buffer(rank, [size], torch.uint8) for rank in range(group.size())]
+
+    def _seats(self, ranks: int) -> Sequence[int]:
+        return [self.rank] * ranks
+
+    def _barrier(self) -> None:
+        """If a rank has died, the others' GPUs stop with an error after the group's timeout."""
+        self._handle.barrier(0, int(self._timeout().total_seconds() * 1000))
+
+    def _read(self, read: Callable[[], None], traffic: Traffic) -> None:
+        read()
+
+    # A transfer
+
+    def _table(self, each: list[Tensor]) -> list[tuple[int, int]]:
+        return list(zip([x.data_ptr() for x in each], self._seats(len(each)), strict=True))
+
+    def _is_capturing(self) -> bool:
+        """A graph cannot know which transfers come before and after it."""
+        return self._stream is not None and torch.cuda.is_current_stream_capturing()
+
+    def _meet(self, then: Callable[[], None]) -> Any:
+        """The caller's stream waits for the barrier, and not for `then`, whose event it gets."""
+        if (side := self._stream) is None:
+            self._barrier()
+            return then()
+        current = torch.cuda.current_stream(side.device)
+        side.wait_stream(current)
+        torch.cuda.set_stream(side)
+        try:
+            self._barrier()
+            current.wait_stream(side)  # which also lets the read start before the next GEMM
+            then()
+            return side.record_event()
+        finally:
+            torch.cuda.set_stream(current)
+
+    def claim(self, outbox: int) -> None:
+        """Comes before each write to this rank's outbox."""
+        if self._last == outbox or self._is_capturing():
+            self._meet(lambda: None)
+
+    def share(self, outbox: int, read: Callable[[], None], traffic: Traffic) -> Callable[[], None]:
+        """Comes after the write. Returns the wait for `read`, whose tensors must outlive it."""
+        is_capturing = self._is_capturing()
+
+        def then() -> None:
+            self._read(read, traffic)
+            if is_capturing:
+                self._barrier()
+
+        done = self._meet(then)
+        if not is_capturing:  # or nothing has run yet
+            self._last = outbox
+        return (lambda: None) if done is None else done.wait
+
+
+def unfit(group: dist.ProcessGroup, device: torch.device, backend: str) -> str | None:
+    """Why this rank cannot use peer memory, as far as it can tell."""
+    if spans_nodes(group, device):
+        return "the expert-parallel group spans nodes"
+    if device.type != "cuda":
+        return "peer memory needs GPUs"
+    if backend_name(device, backend) != "hopper":
+        return "peer memory needs the Hopper backend"
+    return None

@@ -1,0 +1,111 @@
+"""The expert layer's work between two transfers. Each pass is pure, so that it can be replayed.
+
+V visitors (the tokens that this rank's experts serve), K experts per token, R routed rows,
+E experts, D model width, H hidden width, P pre-activations of a row.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.replay import replayed
+from ..formats import Gating, HiddenGrads, OutputBias, Routing, TiedRows, TiedTiles
+from ..ops import stages
+from ..ops.library import Runner
+from ..ops.stages import Matrix
+
+
+def _tied(run_on: Runner, x_VD: Tensor | TiedRows) -> TiedRows:
+    return x_VD if isinstance(x_VD, TiedRows) else stages.cast_rows(run_on, x_VD)
+
+
+def _cast(run_on: Runner, weight: Matrix | TiedTiles) -> TiedTiles:
+    return weight if isinstance(weight, TiedTiles) else stages.cast_weight(run_on, weight, False)[0]
+
+
+def _output_bias(bias_ED: Tensor | None, gating: Gating) -> OutputBias | None:
+    scores_VK = None if gating.score_before else gating.scores_TK
+    return None if bias_ED is None else OutputBias(bias_ED, scores_VK)
+
+
+@replayed
+def gate_up(
+    run_on: Runner, tokens_VD: TiedRows, weight: Matrix | TiedTiles, routing: Routing
+) -> Tensor:
+    return stages.project(run_on, tokens_VD, _cast(run_on, weight), routing, torch.bfloat16)
+
+
+@replayed
+def receive(
+    run_on: Runner,
+    tokens_VD: Tensor | TiedRows,
+    ids_VK: Tensor | None,
+    E: int,
+    R: int | None,
+    w_gate_up: TiedTiles | None,
+) -> tuple[TiedRows, Routing, Tensor | None]:
+    """The visitors' cast and their rows. With a weight, also the rows' pre-activations."""
+    tokens_VD = _tied(run_on, tokens_VD)
+    routing = Routing() if ids_VK is None else stages.route(run_on, ids_VK, E, R)
+    pre_RP = None if w_gate_up is None else gate_up(run_on, tokens_VD, w_gate_up, routing)
+    return tokens_VD, routing, pre_RP
+
+
+@replayed
+def reply(
+    run_on: Any,
+    pre_RP: Tensor,
+    routing: Routing,
+    gating: Gating,
+    down: Matrix | TiedTiles,
+    bias_ED: Tensor | None,
+    dtype: torch.dtype,
+    outbox_VD: Tensor | None,
+) -> Tensor:
+    """The sum of each visitor's experts. No op writes to an outbox, so that needs a backend."""
+    operands = stages.activate(run_on, pre_RP, routing, gating), _cast(run_on, down), routing, dtype
+    bias = _output_bias(bias_ED, gating)
+    if outbox_VD is not None:
+        return stages.summed(run_on, *operands, bias, outbox_VD)
+    if bias is not None:
+        return stages.biased_down(run_on, *operands, bias)
+    return stages.down(run_on, *operands)
+
+
+@replayed
+def through_down(
+    run_on: Runner,
+    received_VD: Tensor | TiedRows,
+    pre_RP: Tensor,
+    routing: Routing,
+    gating: Gating,
+    down: Matrix,
+    bias_ED: Tensor | None,
+    tokens_VD: TiedRows | None,
+) -> tuple[TiedRows, HiddenGrads, Tensor | None]:
+    """The output's gradient as it is cast, those back to the pre-activations, and the bias's."""
+    grad_VD = _tied(run_on, received_VD)
+    grads = stages.hidden_grads(run_on, grad_VD, down, pre_RP, routing, gating, tokens_VD)
+    if (bias := _output_bias(bias_ED, gating)) is None:
+        return grad_VD, grads, None
+    bias_grad_ED, term_VK = stages.down_bias_grads(run_on, received_VD, routing, bias)
+    if term_VK is not None:
+        grads = HiddenGrads(*grads[:3], term_VK.add_(grads.scores_TK), grads.bias_EP)  # type: ignore[arg-type]
+    return grad_VD, grads, bias_grad_ED
+
+
+@replayed
+def through_gate_up(
+    run_on: Any,
+    grad_RP: TiedRows,
+    weight: Matrix,
+    routing: Routing,
+    dtype: torch.dtype,
+    outbox_VD: Tensor | None,
+) -> Tensor:
+    """The gradient of each visitor."""
+    if outbox_VD is None:
+        return stages.input_grad(run_on, grad_RP, weight, routing, dtype)
+    w_EDP = stages.transposed(run_on, weight)
+    return stages.summed(run_on, grad_RP, w_EDP, routing, dtype, None, outbox_VD)

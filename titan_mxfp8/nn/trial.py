@@ -1,0 +1,113 @@
+"""Tries peer memory against the all-to-all, on a layer like the model's and on the job's ranks.
+
+T tokens, K experts per token, E experts of a rank, D model width, H hidden width.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..exchange import peers
+from ..exchange.interface import Terms
+from ..exchange.window import NoPeerMemory, refuse_together
+from ..layer.experts import Weights, apply_experts
+from ..layer.options import Options
+
+CALLS = 3  # that are timed
+MARGIN = peers.GIB  # of memory, for fragments
+# A lone layer does not show what the all-to-all's host sync costs the layers around it.
+HANDICAP = 1.1
+
+
+class Layer(NamedTuple):
+    K: int
+    E: int
+    D: int
+    H: int
+    is_biased: bool
+    not_recomputed: int  # how many of the model's layers keep their tensors for the backward pass
+
+
+def _weights(layer: Layer, make: Callable[..., Tensor]) -> Weights:
+    _, E, D, H, is_biased, _ = layer
+    biases = (make(E, 2 * H), make(E, D)) if is_biased else (None, None)
+    return Weights(make(E, 2 * H, D), None, make(E, D, H), *biases)
+
+
+def _shortage(layer: Layer, options: Options, ranks: int, device: torch.device) -> str | None:
+    """The allocator has kept all that a step ever held at once, so the rest of the GPU is spare."""
+    if device.type != "cuda":
+        return None
+    T, (K, E, D, H, _, not_recomputed) = options.most_tokens or 0, layer
+    sizes = peers.sizes_for(T, Terms(D, K, E, options.dispatch == "mxfp8", True, True, True), ranks)
+    needs = peers.Needs(T, _weights(layer, partial(torch.empty, device="meta")).scratch_per_row())
+    # Such a layer keeps padded visitors, and no pre-activations.
+    kept = not_recomputed * T * max(ranks * sizes.wire.row_bytes - 4 * K * H, 0)
+    given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    spare = torch.cuda.mem_get_info(device)[0] - given_back - MARGIN
+    return peers.shortage(sum(sizes.outboxes()) + needs.bytes(sizes) + kept, max(spare, 0))
+
+
+def _step(
+    layer: Layer, options: Options, group: dist.ProcessGroup, device: torch.device
+) -> Callable[[str], list[Tensor]]:
+    """Forward and backward through the named exchange. It leaves the job's random numbers alone."""
+    generator = torch.Generator(device).manual_seed(group.rank())
+    normal = partial(torch.randn, device=device, generator=generator)
+
+    def leaf(*shape: int) -> Tensor:
+        return normal(*shape, dtype=torch.bfloat16).div_(layer.D**0.5).requires_grad_()
+
+    x_TD, weights = leaf(options.most_tokens or 0, layer.D), _weights(layer, leaf)
+    scores_TK, ids_TK = normal(len(x_TD), layer.E * group.size()).softmax(1).topk(layer.K)
+    leaves = [x_TD, scores_TK.requires_grad_(), *(w for w in weights[:5] if w is not None)]
+
+    @torch.enable_grad()
+    def step(exchange: str) -> list[Tensor]:
+        given = x_TD, scores_TK, ids_TK, weights, options._replace(exchange=exchange), group
+        run = partial(apply_experts, *given)
+        out_TD = run() if layer.not_recomputed else checkpoint(run, use_reentrant=False)
+        return [out_TD, *torch.autograd.grad(out_TD, leaves, x_TD)]
+
+    return step
+
+
+def _milliseconds(
+    run: Callable[[], object], group: dist.ProcessGroup, device: torch.device
+) -> float:
+    """Of the slowest rank."""
+
+    def most(value: float) -> float:
+        dist.all_reduce(each := torch.tensor(value, device=device), dist.ReduceOp.MAX, group)
+        return each.item()
+
+    most(0.0)  # also waits for every GPU
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        run()
+    most(0.0)
+    return most((time.perf_counter() - start) * 1e3 / CALLS)
+
+
+def try_peer_memory(
+    layer: Layer, options: Options, group: dist.ProcessGroup, device: torch.device
+) -> str:
+    """A collective, for the end of a step. Returns the times, or raises `NoPeerMemory`."""
+    peers.kind_of_window(group).check(group, device, options.backend)
+    refuse_together(_shortage(layer, options, group.size(), device), group)
+    step = _step(layer, options, group, device)
+    is_same = all(map(torch.equal, step("all_to_all"), step("peer_memory")))
+    refuse_together(None if is_same else "its results differ from the all-to-all's", group)
+    ours, theirs = (
+        _milliseconds(partial(step, name), group, device) for name in ("peer_memory", "all_to_all")
+    )
+    times = f"a layer takes {ours:.2f} ms through peer memory and {theirs:.2f} ms by all-to-all"
+    if ours > HANDICAP * theirs:
+        raise NoPeerMemory(times)
+    return times
