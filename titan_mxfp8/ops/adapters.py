@@ -24,13 +24,6 @@ def _gemms(is_reference: bool) -> Any:
     return low_rank_reference if is_reference else import_module("..backends.low_rank", __package__)
 
 
-def _result(
-    like: Tensor, shape: tuple[int, ...], order: tuple[int, ...], dtype: torch.dtype
-) -> Tensor:
-    """A replay would miss Triton's launch. It refuses this op, so it makes no plan."""
-    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
-
-
 @operator
 def low_rank(
     backend: Backend,
@@ -43,7 +36,7 @@ def low_rank(
     """Through one factor, in bf16. If the routing has slots, it goes from tokens to rows."""
     values = a_RC if isinstance(a_RC, Tensor) else a_RC.values
     R = (values if routing.slot_R is None else routing.slot_R).shape[0]
-    out_RN = _result(values, (R, w_ENC.shape[1]), (0, 1), torch.bfloat16)
+    out_RN = values.new_empty(R, w_ENC.shape[1], dtype=torch.bfloat16)
     if not isinstance(backend, Shapes):
         _gemms(backend is reference).matmul(a_RC, w_ENC, scale, base_RN, routing, out_RN)
     return out_RN
@@ -54,8 +47,7 @@ def factor_grad(
     backend: Backend, a_RC: Tensor | TiedRows, inner_Rr: Tensor, routing: Routing, like_ECr: Tensor
 ) -> Tensor:
     """Each expert's `a.mT @ inner`, laid out as the factor is."""
-    order = (0, 1, 2) if like_ECr.is_contiguous() else (0, 2, 1)
-    out_ECr = _result(like_ECr, like_ECr.shape, order, like_ECr.dtype)
+    out_ECr = torch.empty_like(like_ECr)
     if not isinstance(backend, Shapes):
         _gemms(backend is reference).factor_grad(a_RC, inner_Rr, routing, out_ECr)
     return out_ECr
