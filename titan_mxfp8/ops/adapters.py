@@ -55,8 +55,7 @@ def factor_grad(
 
 @operator
 def sum_rows(backend: Backend, rows_RN: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
-    assert routing.row_TK is not None
-    return backend.combine(rows_RN, routing.row_TK, dtype)
+    return backend.combine(rows_RN, routing, dtype)
 
 
 @operator
