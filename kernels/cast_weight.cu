@@ -5,9 +5,8 @@
 // that as a second step makes the result the same when `In` is e4m3: tiles cast on another rank.
 // A block takes 512 columns, a run of `plain`. Four blocks of 128 rows make a run of `transposed`.
 #include "ptx.cuh"
+#include "stripe.cuh"
 #include "transpose.cuh"
-
-constexpr int WARPS = 8, ROWS = BLOCK / WARPS, TILES = RUN / BLOCK;
 
 struct Part {
   MX matrix;
@@ -16,10 +15,10 @@ struct Part {
 
 // One stripe of 32 rows in exact tiles. Returns the scale of this lane's tile.
 template <class In>
-__device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, i64 stripe,
-                           int column, bool valid, u8 (&scratch)[TILES][WARPS]) {
+__device__ u32 exact_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, i64 stripe,
+                            int column, bool valid, u8 (&scratch)[TILES][WARPS]) {
   const MX& in = part.matrix;
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int warp = threadIdx.x / 32;
   const In* source = reinterpret_cast<const In*>(in.values) + expert * part.expert_stride +
                      (stripe * BLOCK + warp * ROWS) * in.value_stride + column;
   if constexpr (sizeof(In) == 1) {
@@ -28,37 +27,7 @@ __device__ u32 cast_stripe(uint4 (&values)[ROWS], const Part& part, i64 expert, 
     i64 at = expert * part.expert_scale_stride + stripe * in.scale_stride + column / BLOCK;
     return valid ? __ldg(in.scales + at) : 0;
   } else {
-    u32 pairs[ROWS][8];  // bf16, which halves the registers
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-      uint4 vectors[sizeof(In)];
-#pragma unroll
-      for (int j = 0; j < sizeof(In); ++j)
-        vectors[j] = load_vector((const uint4*)(source + i * in.value_stride) + j, valid);
-      const u32* words = &vectors[0].x;
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        pairs[i][j] = sizeof(In) == 2
-                          ? words[j]
-                          : pack_bf16(element<In>(words, 2 * j), element<In>(words, 2 * j + 1));
-    }
-    u32 largest = 0;  // magnitudes order as integers, with NaN on top
-#pragma unroll
-    for (int i = 0; i < ROWS * 8; ++i)
-      largest = __vmaxu2(largest, pairs[i / 8][i % 8] & 0x7fff7fff);
-    float x[16], amax[] = {element<bf16>(&largest, 0), element<bf16>(&largest, 1)};
-    u32 scale = block_max(scale_of(amax));
-    if (lane % 2 == 0) scratch[lane / 2][warp] = scale;
-    __syncthreads();
-#pragma unroll
-    for (int other = 0; other < WARPS; ++other) scale = max(scale, u32(scratch[lane / 2][other]));
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-#pragma unroll
-      for (int j = 0; j < 16; ++j) x[j] = element<bf16>(pairs[i], j);
-      values[i] = quantize16(x, scale);
-    }
-    return scale;
+    return cast_stripe(values, source, in.value_stride, [=](int) { return valid; }, 0, scratch);
   }
 }
 
@@ -90,9 +59,9 @@ __global__ void __cluster_dims__(TRANSPOSE ? (TIE ? 4 : 1) : 1)
   for (int s = 0; s < STRIPES; ++s) {
     u32 stripe = first_stripe + s;
     uint4 values[ROWS];
-    u32 scale = cast_stripe<In>(values, stripe & (parts - 1) ? second : first, expert,
-                                stripe >> (parts - 1), column, column < width && s < own_stripes,
-                                scratch[s]);
+    u32 scale = exact_stripe<In>(values, stripe & (parts - 1) ? second : first, expert,
+                                 stripe >> (parts - 1), column, column < width && s < own_stripes,
+                                 scratch[s]);
     if (warp == 0 && lane % 2 == 0) scales[lane / 2][s] = scale;
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) vector(s * BLOCK + warp * ROWS + i, lane) = values[i];

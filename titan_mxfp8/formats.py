@@ -83,6 +83,10 @@ class Placement(NamedTuple):
         """The rows of tiles that it touches in each matrix."""
         return -(-(self.skipped_rows + self.rows) // BLOCK)
 
+    @property
+    def cuts_tiles(self) -> bool:
+        return self.stripes * BLOCK != self.rows
+
 
 class Routing(NamedTuple):
     """Which rows belong to which expert. Rows are sorted by expert, with no padding between them.

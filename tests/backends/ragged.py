@@ -44,7 +44,6 @@ def main():
     hopper.write_choices(scores, ids, row_TK, 1, counts.new_empty(90, 4))
     shards = [(down[:, 7:14].contiguous(), place(down.shape, 1, 1, 14, 0, 0))]
     tiles, values = (counts.new_zeros(size, dtype=torch.uint8) for size in (9, 3 * 7 * 32))
-    hopper.cast_shards(shards, tiles, None)
     hopper.cast_shards(shards, tiles, values)
     offs = torch.tensor([1, 1, 40], dtype=torch.int32, device="cuda")
     with_grads(titan_mxfp8.grouped_mm, [x, down, offs], x[:, :32])

@@ -30,7 +30,7 @@ def common(tie):
         *instances("cast_columns", FLOATS),
         *instances("cast_weight", [*FLOATS, "e4m3"], tie, BOOLS),
         *instances("route", ["int", "i64"], BOOLS),
-        *instances("cast_shards", FLOATS, BOOLS),
+        *instances("cast_shards", FLOATS),
         *instances("destinations", ["int", "i64"]),
         *instances("write_choices", ["int", "i64"]),
         *instances("activate", FORMS, tie),

@@ -102,11 +102,12 @@ def test_shards_give_the_tiles_of_the_whole(hopper, dim, ranks, dtype):
         ]
         for rank in range(ranks)
     ]
-    for job, offer in zip(jobs, scales, strict=True):
-        hopper.cast_shards(job, offer, None)
+    by_rank = scales.new_zeros(ranks, 9 * size)
+    for job, offer, values in zip(jobs, scales, by_rank, strict=True):
+        hopper.cast_shards(job, offer, values)
     assert_equal(scales.amax(0).view(9, 3, 5, 17), [tiles.scales for tiles in expected])
-    for rank, job in enumerate(jobs):
-        hopper.cast_shards(job, scales.amax(0), values := scales.new_zeros(9 * size))
+    for rank, (job, values) in enumerate(zip(jobs, by_rank, strict=True)):
+        hopper.cast_shards([part for part in job if part[1].cuts_tiles], scales.amax(0), values)
         own = [
             tiles.values.view(torch.uint8).chunk(ranks, dim)[rank].flatten() for tiles in expected
         ]

@@ -178,22 +178,20 @@ def quantize_weight(w_ENC: Tensor) -> Tiles:
     return Tiles(*weight([w_ENC], tie=False)[0])
 
 
-def cast_shards(
-    shards: Sequence[tuple[Tensor, Placement]], scales: Tensor, values: Tensor | None
-) -> None:
+def cast_shards(shards: Sequence[tuple[Tensor, Placement]], scales: Tensor, values: Tensor) -> None:
     for first in range(0, len(shards), structs.MOST_SHARDS):
         own = [(_aligned(shard), at) for shard, at in shards[first : first + structs.MOST_SHARDS]]
         each, blocks = [], 0
         for shard, at in own:
             each.append(structs.Shard(shard.data_ptr(), *at, blocks))  # type: ignore[call-arg]
-            blocks += _warp_per_run(at.matrices * at.stripes, at.width)
+            blocks += at.matrices * at.stripes * ceil_div(at.width, RUN)
         arguments = structs.cast_shards(
             shards=structs.Shards(tuple(each)),
             count=len(each),
-            values=address(values),
+            values=values.data_ptr(),
             scales=scales.data_ptr(),
         )
-        launch(arguments, (own[0][0].dtype, values is not None), scales.device, blocks)
+        launch(arguments, (own[0][0].dtype,), scales.device, blocks)
 
 
 def _gating(routing: Routing, gating: Gating, bias_EP: Tensor | None, R: int) -> structs.Gating:

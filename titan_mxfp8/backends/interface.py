@@ -56,12 +56,12 @@ class Backend(Protocol):
         """Rounds to bf16 first."""
 
     def cast_shards(
-        self, shards: Sequence[tuple[Tensor, Placement]], scales: Tensor, values: Tensor | None
+        self, shards: Sequence[tuple[Tensor, Placement]], scales: Tensor, values: Tensor
     ) -> None:
         """`quantize_weight` for parts of weights. They are contiguous, not empty, and of one dtype.
 
-        With no `values`, it writes the least `scales` that the parts need. Given the maximum of
-        those over all parts, it writes their `values`. Both are flat uint8.
+        It raises `scales` to what the parts need, and writes their `values`. Both are flat uint8.
+        A part that cuts tiles is right once `scales` came as the maximum over all parts.
         """
 
     def weight(
@@ -103,8 +103,8 @@ class Backend(Protocol):
         so, and its carrier is undefined.
         """
 
-    # Peer memory, which the Blackwell backend lacks. An outbox has room for a multiple of 32
-    # tokens, and each of those of each rank has a place among the V visitors, in that order.
+    # Peer memory. An outbox has room for a multiple of 32 tokens, and each of those of each rank
+    # has a place among the V visitors, in that order.
 
     def fetch_rows(
         self, outboxes: Outboxes, out_VW: Tensor, present: Tensor, choices: Choices | None = None

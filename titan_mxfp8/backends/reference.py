@@ -86,9 +86,7 @@ def quantize_weight(w_ENC: Tensor) -> Tiles:
     return Tiles(values.view(w_ENC.shape), scales)
 
 
-def cast_shards(
-    shards: Sequence[tuple[Tensor, Placement]], scales: Tensor, values: Tensor | None
-) -> None:
+def cast_shards(shards: Sequence[tuple[Tensor, Placement]], scales: Tensor, values: Tensor) -> None:
     for shard, at in shards:
         # Zeros stand for the other ranks' rows of the same tiles, and need no scale.
         padding = (0, 0, at.skipped_rows, -(at.skipped_rows + at.rows) % BLOCK)
@@ -96,12 +94,10 @@ def cast_shards(
         strides = at.tiles_down * at.tiles_across, at.tiles_across, 1
         tiles = at.matrices, at.stripes, at.width // BLOCK
         own = scales[at.scales_at :].as_strided(tiles, strides)
-        if values is None:
-            own.copy_(quantize_weight(w_ENC).scales)
-        else:
-            cast_ENC = _scaled(_tiled(w_ENC), own[:, :, None, :, None]).view(w_ENC.shape)
-            kept = cast_ENC.view(torch.uint8).narrow(1, at.skipped_rows, at.rows)
-            values.narrow(0, at.values_at, shard.numel()).copy_(kept.flatten())
+        own.copy_(quantize_weight(w_ENC).scales.maximum(own))
+        cast_ENC = _scaled(_tiled(w_ENC), own[:, :, None, :, None]).view(w_ENC.shape)
+        kept = cast_ENC.view(torch.uint8).narrow(1, at.skipped_rows, at.rows)
+        values.narrow(0, at.values_at, shard.numel()).copy_(kept.flatten())
 
 
 def _check_ids(ids: Tensor, least: int, num_experts: int) -> None:

@@ -1,14 +1,14 @@
 """FSDP's all-gather in MXFP8: each rank casts its own shard, and the tiles travel.
 
 Values go in FSDP's own all-gather. The scales of a whole FSDP group go in one max-reduction before
-it, to which each rank gives what its rows need. So a shard may be thinner than a tile.
+it, to which each rank gives what its rows need. So a shard may be thinner than a tile, and
+only such a one is cast a second time.
 """
 
 import inspect
 import logging
 import math
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -109,20 +109,23 @@ class _Group:
 
     def cast(self) -> None:
         """On FSDP's copy-in stream, which may run far ahead of the stream that computes."""
-        by_dtype = defaultdict(list)
-        for parameter, at in zip(self.parameters, self.placements, strict=True):
-            if (shard := parameter.local()).numel():
-                shard = shard.to(self.device, non_blocking=True) if shard.is_cpu else shard
-                by_dtype[shard.dtype].append((shard, at))
+        shards = [
+            (shard.to(self.device, non_blocking=True) if shard.is_cpu else shard, at)
+            for parameter, at in zip(self.parameters, self.placements, strict=True)
+            if (shard := parameter.local()).numel()
+        ]
         self.new_scales = torch.zeros_like(self.scales)
         values = self.scales.new_empty(sum(self.value_counts))
-        for shards in by_dtype.values():
-            self.backend.cast_shards(shards, self.new_scales, None)
+        self._cast(shards, values)
         if self.ranks.size() > 1:
             dist.all_reduce(self.new_scales, dist.ReduceOp.MAX, self.ranks)
-        for shards in by_dtype.values():
-            self.backend.cast_shards(shards, self.new_scales, values)
-        self.values = list(values.split(self.value_counts))
+            self._cast([(shard, at) for shard, at in shards if at.cuts_tiles], values)
+        self.values = list(values.split_with_sizes(self.value_counts))
+
+    def _cast(self, shards: list[tuple[Tensor, Placement]], values: Tensor) -> None:
+        for dtype in {shard.dtype for shard, _ in shards}:
+            alike = [(shard, at) for shard, at in shards if shard.dtype == dtype]
+            self.backend.cast_shards(alike, self.new_scales, values)
 
     def publish(self) -> None:
         """On the stream that computes, once it has waited for the gather."""

@@ -45,10 +45,8 @@ def _all_gather(settings: Settings, shape: Shape) -> Iterator[Row]:
 
     def cast(shard: Tensor) -> Tiles:
         tiles = Tiles(*empty_tiles(*shard.shape, shard.device))  # type: ignore[call-arg]
-        for values in (None, tiles.values.view(torch.uint8).view(-1)):
-            backend.cast_shards(
-                [(shard, place(shard.shape, 0, 0, 1, 0, 0))], tiles.scales.view(-1), values
-            )
+        flat = tiles.scales.zero_().view(-1), tiles.values.view(torch.uint8).view(-1)
+        backend.cast_shards([(shard, place(shard.shape, 0, 0, 1, 0, 0))], *flat)
         return tiles
 
     for ranks in RANKS:
