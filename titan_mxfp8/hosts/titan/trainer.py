@@ -16,6 +16,7 @@ from torchtitan.train import Trainer
 from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.balance import balance
 from titan_mxfp8.hosts.titan.checkpoints import Checkpointer, check_settings
+from titan_mxfp8.hosts.titan.lookahead import load_batches_on_a_side_stream
 from titan_mxfp8.hosts.titan.model_args import model_args_of
 
 
@@ -28,15 +29,19 @@ def extend_trainers() -> None:
 
 
 def _extend(trainer_class: type[Trainer]) -> None:
-    build = trainer_class.__init__
+    build, stock_step = trainer_class.__init__, trainer_class.train_step
 
     @functools.wraps(build)
     def __init__(trainer: Trainer, job_config: JobConfig) -> None:
         check_settings(job_config)
-        if not {"mxfp8", *stock_mx.NAMES} & set(job_config.model.converters):
+        if not (is_on := {"mxfp8", *stock_mx.NAMES} & set(job_config.model.converters)):
             logger.warning('MXFP8 is off and [mxfp8] has no effect: no converter is "mxfp8".')
         build(trainer, job_config)
         balance(trainer)
+        # Another trainer's step may compute before its batches are loaded, or between them.
+        is_stock = type(trainer).train_step is stock_step
+        if is_on and is_stock and trainer.device.type == "cuda":
+            load_batches_on_a_side_stream(trainer)
         if type(trainer.checkpointer) is CheckpointManager:
             Checkpointer.install(trainer)
             if dist.get_backend() != "fake":  # whose collectives leave any bits
