@@ -5,8 +5,8 @@
 // Each token's scores and then its global ids lie behind an outbox's rows. With no `scores`, they
 // have been read before, and `present` holds the result.
 struct Choices {
-  float* __restrict__ scores;
-  int* __restrict__ ids;
+  float* scores;
+  int* ids;
   int top_k, experts_per_rank;
 };
 

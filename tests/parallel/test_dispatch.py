@@ -21,7 +21,7 @@ from titan_mxfp8 import (
     a2a_dispatch_mxfp8_fwd_hp_bwd,
     routed_experts,
 )
-from titan_mxfp8.backends import select
+from titan_mxfp8.backends import replay, select
 from titan_mxfp8.exchange import counts as counting
 from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
@@ -289,6 +289,7 @@ def kernels_get_no_tensor_in_flight(device):
     with (
         mock.patch.object(backend, "quantize_into", wraps=backend.quantize_into) as cast,
         mock.patch.object(backend, "destinations", wraps=backend.destinations) as route,
+        replay.paused(),
     ):
         wrapped = results(AsyncCollectiveTensor)
     assert {type(call.args[0]) for call in cast.mock_calls + route.mock_calls} == {torch.Tensor}

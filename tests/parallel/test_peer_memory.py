@@ -32,6 +32,7 @@ from titan_mxfp8 import Activation
 from titan_mxfp8.exchange import peers
 from titan_mxfp8.exchange.window import NoPeerMemory, Window
 from titan_mxfp8.hosts.titan import exchange
+from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.layer.options import Options
 from titan_mxfp8.nn import trial
 from titan_mxfp8.ops import stages
@@ -193,9 +194,7 @@ def steps_with_delays(device, steps):
 
 def test_the_same_bits_whoever_lags(device):
     steps = 1000 if device.type == "cuda" else 60
-    run_cases(
-        2 if device.type == "cuda" else 3, device, [(share_memory,), (steps_with_delays, steps)]
-    )
+    run_cases(4, device, [(share_memory,), (steps_with_delays, steps)])
 
 
 def one_rank_dies():
@@ -234,7 +233,7 @@ def test_asking_for_it_where_it_is_missing_is_an_error():
 def trained(*options):
     """The losses, the exchange at the end, and what was logged of it."""
     exchange.logger.setLevel(logging.INFO)
-    trainer = tiny_trainer("--training.steps=4", *options)
+    trainer = tiny_trainer(*options)
     with mock.patch.object(exchange.logger, "info") as info:
         run = list(losses(trainer).values())
     modules = [module for part in trainer.model_parts for module in part.modules()]
@@ -242,21 +241,24 @@ def trained(*options):
     return run, *used, " ".join(call.args[0] for call in info.mock_calls)
 
 
+def steps_take(*milliseconds):
+    """Each stopwatch in turn reads one of these."""
+    return mock.patch.object(Stopwatch, "milliseconds", side_effect=[[ms] for ms in milliseconds])
+
+
 def auto_chooses(device):
     share_memory(device)
-    job = degrees(ep=2)
+    job = *degrees(ep=2), "--training.steps=6"
     expected, *_ = trained(*job, "--mxfp8.exchange=all_to_all")
-    with mock.patch.object(trial, "HANDICAP", 1e9):
+    with steps_take(20, 10):
         run, used, log = trained(*job)
     assert (run, used) == (expected, "peer_memory")
-    assert "through peer memory: a layer takes" in log
+    assert log.endswith("memory: a step takes 10 ms through peer memory, and 20 ms by all-to-all")
 
-    # One group's verdict holds for all.
-    with mock.patch.object(trial, "HANDICAP", 0 if dist.get_rank() > 1 else 1e9):
+    with steps_take(20, 30 if dist.get_rank() == 3 else 10):  # the slowest rank decides for all
         run, used, log = trained(*job)
     assert (run, used) == (expected, "all_to_all")
-    assert "by all-to-all: a layer takes" in log
-    assert not any(known.post for known in list(peers._known.values())[1:])
+    assert "by all-to-all: a step takes 30 ms through" in log
 
 
 def auto_refuses(device):
@@ -266,19 +268,24 @@ def auto_refuses(device):
                 outboxes.each[1][:32] = 0
         read()
 
-    job = [*degrees(ep=2), "--training.steps=2"]
-    with mock.patch.object(SharedWindow, "_read", damaged):
-        assert trained(*job)[2].endswith("its results differ from the all-to-all's")
-    assert "keep_gemms" in trained(*job, "--mxfp8.keep_gemms")[2]
+    job = degrees(ep=2)
+    with mock.patch.object(SharedWindow, "_read", damaged):  # in one of the two groups
+        _, used, log = trained(*job)
+    assert used == "all_to_all" and log.endswith("its results differ from the all-to-all's")
+    assert "keep_gemms" in trained(*job, "--mxfp8.keep_gemms", "--training.steps=1")[2]
     with mock.patch.object(peers, "Window", Window):
-        assert trained(*job)[1:] == (
-            "all_to_all",
-            "MXFP8 exchanges tokens by all-to-all: peer memory needs GPUs",
-        )
+        assert trained(*job)[2] == "MXFP8 exchanges tokens by all-to-all: peer memory needs GPUs"
+
+
+def auto_leaves_a_full_gpu_alone(device):
+    with mock.patch.object(trial, "MARGIN", 2**40):
+        _, used, log = trained(*degrees(ep=2))
+    assert used == "all_to_all" and log.endswith("rank 0 has 0.0 GiB free")
 
 
 def test_auto(device):
-    run_cases(4, device, [(auto_chooses,), *[(auto_refuses,)] * (device.type == "cpu")])
+    refuses = auto_refuses if device.type == "cpu" else auto_leaves_a_full_gpu_alone
+    run_cases(4, device, [(auto_chooses,), (refuses,)])
 
 
 def composes():

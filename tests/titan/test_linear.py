@@ -13,7 +13,7 @@ from torchtitan.models.moe import FeedForward
 from tests.oracle import PlainMXFP8, error
 from tests.titan import models
 from titan_mxfp8 import convert, linear
-from titan_mxfp8.backends import select
+from titan_mxfp8.backends import replay, select
 
 
 class Attention(nn.Module):
@@ -41,7 +41,7 @@ def test_an_input_that_feeds_three_projections_is_cast_once(device, compiled):
     expected = models.results(attention, x, grad, each_alone)
     call = torch.compile(attention, backend="aot_eager", fullgraph=True) if compiled else attention
     backend = select(device, "auto")
-    with mock.patch.object(backend, "rows", wraps=backend.rows) as rows:
+    with mock.patch.object(backend, "rows", wraps=backend.rows) as rows, replay.paused():
         torch.testing.assert_close(models.results(attention, x, grad, call), expected)
     operands = [call.args[0] for call in rows.call_args_list]
     assert [t.shape for t in operands if torch.is_tensor(t)].count((40, 64)) == 1

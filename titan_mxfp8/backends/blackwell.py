@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..formats import BLOCK, PANEL, Panels, Routing, Rows, TiedRows, TiedTiles, empty_rows
-from . import cuda, cuda_routing, reference, structs
+from . import cuda, cuda_peers, cuda_routing, reference, structs
 from .cuda import address, ceil_div, groups, matrix
 from .driver import launch
 from .layout import TILE_COLUMNS, TILE_ROWS, blocked_shape
 
 quantize, dequantize, quantize_weight = cuda.quantize, cuda.dequantize, cuda.quantize_weight
 cast_shards, combine, output_bias_grads = cuda.cast_shards, cuda.combine, cuda.output_bias_grads
+fetch_rows, fetch_sums = cuda_peers.fetch_rows, cuda_peers.fetch_sums
 route, check_offsets = cuda_routing.route, cuda_routing.check_offsets
 destinations, write_choices = cuda_routing.destinations, cuda_routing.write_choices
 quantize_into, rows = partial(cuda.quantize_into, tie=False), partial(cuda.rows, tie=False)

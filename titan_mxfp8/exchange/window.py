@@ -35,15 +35,20 @@ class NoPeerMemory(UsageError):
         self.reason = reason
 
 
-def _gathered(value: T, group: dist.ProcessGroup) -> list[T]:
-    values = [value] * group.size()
+def _gathered(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
 
 
+def first_reason(reason: str | None, group: dist.ProcessGroup | None) -> str | None:
+    """Among the ranks of the group, or with None of the whole job. A collective."""
+    return next(filter(None, _gathered(reason, group)), None)
+
+
 def refuse_together(reason: str | None, group: dist.ProcessGroup) -> None:
-    """A collective. One rank's reason stops all of them, so that none waits for it."""
-    if first := next(filter(None, _gathered(reason, group)), None):
+    """One rank's reason stops all of them, so that none waits for it."""
+    if first := first_reason(reason, group):
         raise NoPeerMemory(first)
 
 
@@ -162,6 +167,6 @@ def unfit(group: dist.ProcessGroup, device: torch.device, backend: str) -> str |
         return "the expert-parallel group spans nodes"
     if device.type != "cuda":
         return "peer memory needs GPUs"
-    if backend_name(device, backend) != "hopper":
+    if backend_name(device, backend) != "hopper":  # the others would work through every spare row
         return "peer memory needs the Hopper backend"
     return None

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from ..backends import select
-from ..compat import arrived, may_be_recomputed, shard_of
+from ..compat import apply, arrived, may_be_recomputed, shard_of
 from ..exchange.interface import Exchange, Terms
 from ..exchange.local import Local
 from ..exchange.peers import Needs
@@ -165,7 +165,7 @@ def _start(
     def differentiable(result: Callable[[], Tensor]) -> Tensor:
         if not has_backward:  # decoding is all host time
             return result()
-        return _Experts.apply((call, saved, result), x_TD, scores_TK, *parameters)
+        return apply(_Experts, (call, saved, result), x_TD, scores_TK, *parameters)
 
     # A recomputation stops at the last tensor that is saved. So under a checkpoint we save now, and
     # one element stands for the result until it exists.
@@ -184,7 +184,7 @@ def _start(
             del rows, out_VD
         if meanwhile is not None:
             meanwhile()
-        return differentiable(result) if stand_in_TD is None else _Swap.apply(stand_in_TD, result)
+        return differentiable(result) if stand_in_TD is None else apply(_Swap, stand_in_TD, result)
 
     return finish
 

@@ -14,10 +14,7 @@ from ..formats import Gating, HiddenGrads, OutputBias, Routing, TiedRows, TiedTi
 from ..ops import stages
 from ..ops.library import Runner
 from ..ops.stages import Matrix
-
-
-def _tied(run_on: Runner, x_VD: Tensor | TiedRows) -> TiedRows:
-    return x_VD if isinstance(x_VD, TiedRows) else stages.cast_rows(run_on, x_VD)
+from .product import tied
 
 
 def _cast(run_on: Runner, weight: Matrix | TiedTiles) -> TiedTiles:
@@ -46,7 +43,7 @@ def receive(
     w_gate_up: TiedTiles | None,
 ) -> tuple[TiedRows, Routing, Tensor | None]:
     """The visitors' cast and their rows. With a weight, also the rows' pre-activations."""
-    tokens_VD = _tied(run_on, tokens_VD)
+    tokens_VD = tied(run_on, tokens_VD)
     routing = Routing() if ids_VK is None else stages.route(run_on, ids_VK, E, R)
     pre_RP = None if w_gate_up is None else gate_up(run_on, tokens_VD, w_gate_up, routing)
     return tokens_VD, routing, pre_RP
@@ -85,7 +82,7 @@ def through_down(
     tokens_VD: TiedRows | None,
 ) -> tuple[TiedRows, HiddenGrads, Tensor | None]:
     """The output's gradient as it is cast, those back to the pre-activations, and the bias's."""
-    grad_VD = _tied(run_on, received_VD)
+    grad_VD = tied(run_on, received_VD)
     grads = stages.hidden_grads(run_on, grad_VD, down, pre_RP, routing, gating, tokens_VD)
     if (bias := _output_bias(bias_ED, gating)) is None:
         return grad_VD, grads, None

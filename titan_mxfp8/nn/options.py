@@ -26,7 +26,7 @@ class MXFP8:
     """The format of tokens in the expert-parallel exchange."""
 
     exchange: Literal["auto", "all_to_all", "peer_memory"] = "auto"
-    """How tokens travel within a node. "auto" tries peer memory after TorchTitan's second step."""
+    """How tokens travel within a node. "auto" times both ways on TorchTitan's first steps."""
 
     all_gather: Literal["mxfp8", "bf16"] = "mxfp8"
     """The format of converted weights in the FSDP all-gather."""

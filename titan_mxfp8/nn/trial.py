@@ -1,9 +1,8 @@
-"""Tries peer memory against the all-to-all, on a layer like the model's and on the job's ranks.
+"""Checks peer memory against the all-to-all, on a layer like the model's and on the job's ranks.
 
 T tokens, K experts per token, E experts of a rank, D model width, H hidden width.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,18 +10,14 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..exchange import peers
 from ..exchange.interface import Terms
-from ..exchange.window import NoPeerMemory, refuse_together
+from ..exchange.window import refuse_together
 from ..layer.experts import Weights, apply_experts
 from ..layer.options import Options
 
-CALLS = 3  # that are timed
 MARGIN = peers.GIB  # of memory, for fragments
-# A lone layer does not show what the all-to-all's host sync costs the layers around it.
-HANDICAP = 1.1
 
 
 class Layer(NamedTuple):
@@ -70,44 +65,19 @@ def _step(
 
     @torch.enable_grad()
     def step(exchange: str) -> list[Tensor]:
-        given = x_TD, scores_TK, ids_TK, weights, options._replace(exchange=exchange), group
-        run = partial(apply_experts, *given)
-        out_TD = run() if layer.not_recomputed else checkpoint(run, use_reentrant=False)
+        own = options._replace(exchange=exchange)
+        out_TD = apply_experts(x_TD, scores_TK, ids_TK, weights, own, group)
         return [out_TD, *torch.autograd.grad(out_TD, leaves, x_TD)]
 
     return step
 
 
-def _milliseconds(
-    run: Callable[[], object], group: dist.ProcessGroup, device: torch.device
-) -> float:
-    """Of the slowest rank."""
-
-    def most(value: float) -> float:
-        dist.all_reduce(each := torch.tensor(value, device=device), dist.ReduceOp.MAX, group)
-        return each.item()
-
-    most(0.0)  # also waits for every GPU
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        run()
-    most(0.0)
-    return most((time.perf_counter() - start) * 1e3 / CALLS)
-
-
-def try_peer_memory(
+def check_peer_memory(
     layer: Layer, options: Options, group: dist.ProcessGroup, device: torch.device
-) -> str:
-    """A collective, for the end of a step. Returns the times, or raises `NoPeerMemory`."""
+) -> None:
+    """Raises `NoPeerMemory` unless it fits and is right. A collective, for the end of a step."""
     peers.kind_of_window(group).check(group, device, options.backend)
     refuse_together(_shortage(layer, options, group.size(), device), group)
     step = _step(layer, options, group, device)
     is_same = all(map(torch.equal, step("all_to_all"), step("peer_memory")))
     refuse_together(None if is_same else "its results differ from the all-to-all's", group)
-    ours, theirs = (
-        _milliseconds(partial(step, name), group, device) for name in ("peer_memory", "all_to_all")
-    )
-    times = f"a layer takes {ours:.2f} ms through peer memory and {theirs:.2f} ms by all-to-all"
-    if ours > HANDICAP * theirs:
-        raise NoPeerMemory(times)
-    return times

@@ -1,21 +1,22 @@
 """`mxfp8.exchange` in a TorchTitan job, which knows its largest batch and when a step ends."""
 
 import logging
+from collections.abc import Generator, Iterator
 
+import torch
 import torch.distributed as dist
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
 
-from titan_mxfp8.compat import shard_of
 from titan_mxfp8.exchange import peers
-from titan_mxfp8.exchange.window import NoPeerMemory, refuse_together
+from titan_mxfp8.exchange.window import NoPeerMemory, first_reason
 from titan_mxfp8.hosts.titan.moe import MXFP8GptOssExperts, MXFP8MoE
-from titan_mxfp8.nn.trial import Layer, try_peer_memory
+from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
+from titan_mxfp8.nn.trial import Layer, check_peer_memory
 
 logger = logging.getLogger(__name__)
-# Only the second step shows how much memory the job needs, with the optimizer's state. Both
-# exchanges give the same bits, so the change leaves no trace.
-STEPS_BEFORE_THE_TRIAL = 2
+LAPS = 2  # steps with each exchange, of which the faster counts
+STEPS = 1 + 2 * LAPS  # until "auto" has chosen. The first compiles.
 
 
 def _most_tokens(job: JobConfig, dims: ParallelDims) -> int:
@@ -26,46 +27,68 @@ def _most_tokens(job: JobConfig, dims: ParallelDims) -> int:
 
 
 class ExchangeChoice:
+    """Both exchanges give the same bits, so "auto" can time each on the job's own first steps."""
+
     def __init__(self, moes: list[MXFP8MoE], job: JobConfig, dims: ParallelDims) -> None:
-        self.moes, self.job, self.dims, self.steps = moes, job, dims, 0
+        self.moes, self.job, self.dims = moes, job, dims
         self._set(most_tokens=_most_tokens(job, dims))
+        self._choosing = self._choose() if job.mxfp8.exchange == "auto" else iter(())
+
+    def end_step(self) -> None:
+        next(self._choosing, None)
 
     def _set(self, **options: object) -> None:
         for moe in self.moes:
             moe.experts.options = moe.experts.options._replace(**options)
 
-    def end_step(self) -> None:
-        self.steps += 1
-        if self.steps != STEPS_BEFORE_THE_TRIAL or self.job.mxfp8.exchange != "auto":
-            return
-        try:
-            times = self._try()
-        except NoPeerMemory as refusal:
-            logger.info(f"MXFP8 exchanges tokens by all-to-all: {refusal.reason}")
-        else:
-            self._set(exchange="peer_memory")
-            logger.info(f"MXFP8 exchanges tokens through peer memory: {times}")
-
-    def _try(self) -> str:
+    def _choose(self) -> Iterator[None]:
+        """Each `yield` waits for the end of the next step."""
         if self.dims.pp_enabled:
-            raise NoPeerMemory("with peer memory, each microbatch in a pipeline holds padded rows")
+            return _say("by all-to-all: each microbatch of a pipeline would hold padded rows")
         if self.job.mxfp8.keep_gemms:
-            raise NoPeerMemory("mxfp8.keep_gemms cannot keep peer memory's padded rows")
+            return _say("by all-to-all: mxfp8.keep_gemms cannot keep peer memory's padded rows")
+        experts = self.moes[0].experts
+        group, device = experts.ep_mesh.get_group(), self.moes[0].tokens_per_expert.device
+        theirs = yield from _step_ms(device)
+        reason = None
+        try:  # by now the allocator knows what a step needs, with the optimizer's state
+            check_peer_memory(self._layer(group.size()), experts.options, group, device)
+        except NoPeerMemory as refusal:
+            reason = refusal.reason
+        if reason := first_reason(reason, None):
+            peers.close(group)
+            return _say(f"by all-to-all: {reason}")
+
+        self._set(exchange="peer_memory")
+        ours = yield from _step_ms(device)
+        times = f"a step takes {ours:.0f} ms through peer memory, and {theirs:.0f} ms by all-to-all"
+        if ours < theirs:
+            return _say(f"through peer memory: {times}")
+        self._set(exchange="all_to_all")
+        peers.close(group)
+        return _say(f"by all-to-all: {times}")
+
+    def _layer(self, ranks: int) -> Layer:
         experts, checkpointing = self.moes[0].experts, self.job.activation_checkpoint
-        down, group = getattr(experts, experts.matrices[-1]), experts.ep_mesh.get_group()
-        (E, D, H), is_biased = down.shape, isinstance(experts, MXFP8GptOssExperts)
+        E, D, H = getattr(experts, experts.matrices[-1]).shape
         recomputes_all = checkpointing.mode == "full" or (
             checkpointing.mode == "selective" and checkpointing.selective_ac_option in ("op", "1")
         )
-        sizes = self.moes[0].router.top_k, E // group.size(), D, H // self.dims.etp
-        layer, reason = Layer(*sizes, is_biased, len(self.moes) * (not recomputes_all)), None
-        try:
-            times = try_peer_memory(layer, experts.options, group, shard_of(down).device)
-        except NoPeerMemory as refusal:
-            reason = refusal.reason
-        try:
-            refuse_together(reason, dist.group.WORLD)  # type: ignore[arg-type]
-        except NoPeerMemory:
-            peers.close(group)
-            raise
-        return times
+        sizes = self.moes[0].router.top_k, E // ranks, D, H // self.dims.etp
+        is_biased = isinstance(experts, MXFP8GptOssExperts)
+        return Layer(*sizes, is_biased, not_recomputed=0 if recomputes_all else len(self.moes))
+
+
+def _say(choice: str) -> None:
+    logger.info(f"MXFP8 exchanges tokens {choice}")
+
+
+def _step_ms(device: torch.device) -> Generator[None, None, float]:
+    """Of the next steps. All ranks get the same figure."""
+    stopwatch = Stopwatch(device)
+    for _ in range(LAPS):
+        yield
+        stopwatch.lap()
+    fastest = torch.tensor(min(stopwatch.milliseconds()), device=device)
+    dist.all_reduce(fastest, dist.ReduceOp.MAX)
+    return fastest.item()

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 
-from titan_mxfp8.backends import select
+from titan_mxfp8.backends import replay, select
 from titan_mxfp8.backends.interface import Backend
 
 from .arms import Layer
@@ -67,7 +67,7 @@ def _recording(device: torch.device) -> Iterator[list[Call]]:
         return recorded
 
     wrapped: dict[str, Any] = {name: wrap(name, getattr(backend, name)) for name in METHODS}
-    with patch.multiple(backend, **wrapped):
+    with patch.multiple(backend, **wrapped), replay.paused():
         yield calls
 
 

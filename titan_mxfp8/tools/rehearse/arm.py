@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +18,7 @@ from titan_mxfp8.errors import UsageError
 from titan_mxfp8.hosts.titan import exchange
 from titan_mxfp8.hosts.titan.model_args import model_args_of
 from titan_mxfp8.hosts.titan.moe import Experts
+from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.tools.train.checks import check_world
 from titan_mxfp8.tools.train.config import MXFP8_CONVERTERS, load_config
 from titan_mxfp8.tools.train.launch import build_trainer, is_out_of_memory
@@ -116,24 +116,14 @@ def rehearse(job: Job, arm: str) -> dict[str, Any]:
     return {"device": device, **measured, "to_fit": [] if measured["fits"] else _to_fit(config)}
 
 
-def _step_times(step: Callable[[], None], on_gpu: bool) -> list[float]:
+def _step_times(step: Callable[[], None], device: torch.device) -> list[float]:
     """In milliseconds. Nothing waits between the steps, as in training."""
-    marks: list[Any] = []
-
-    def mark() -> None:
-        marks.append(torch.cuda.Event(enable_timing=True) if on_gpu else time.perf_counter() * 1e3)
-        if on_gpu:
-            marks[-1].record()
-
-    mark()
-    deadline = time.monotonic() + TIMED_SECONDS * on_gpu
-    while len(marks) < 3 or time.monotonic() < deadline:
+    stopwatch = Stopwatch(device)
+    deadline = time.monotonic() + TIMED_SECONDS * stopwatch.on_gpu
+    while len(stopwatch.marks) < 3 or time.monotonic() < deadline:
         step()
-        mark()
-    if not on_gpu:
-        return [end - start for start, end in pairwise(marks)]
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in pairwise(marks)]
+        stopwatch.lap()
+    return stopwatch.milliseconds()
 
 
 def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None]) -> dict[str, Any]:
@@ -143,17 +133,16 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
         trainer.step += 1
         trainer.train_step(batches)
 
-    for index in range(WARM_UP):
-        say("warming up" if index else "the first step, which compiles")
-        step()
     experts = [m for m in trainer.model_parts[0].modules() if isinstance(m, Experts) and m.ep_mesh]
-    chosen = experts[0].options.exchange if experts else None
-    if chosen == "peer_memory":  # "auto" has only just changed to it
+    chooses = experts and trainer.job_config.mxfp8.exchange == "auto"
+    for index in range(exchange.STEPS if chooses else WARM_UP):
+        if index < WARM_UP:
+            say("warming up" if index else "the first step, which compiles")
         step()
     say("timing")
     sent.update(mirror.no_bytes())
     tokens = trainer.ntokens_seen
-    times = _step_times(step, on_gpu)
+    times = _step_times(step, trainer.device)
     step_ms, dims = statistics.median(times), trainer.parallel_dims
     tokens = (trainer.ntokens_seen - tokens) / len(times) / dims.non_data_parallel_size
     memory = trainer.metrics_processor.device_memory_monitor
@@ -170,7 +159,7 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
             for kind, by_link in sent.items()
         },
         "steps_ms": times,
-        "exchange": chosen,
+        "exchange": experts[0].options.exchange if experts else None,
     }
     if on_gpu:
         say("profiling")
