@@ -128,6 +128,9 @@ def test_the_experts_compile_whole(name, device):
     routed = torch.randn(32, 64, device=device), *torch.rand(32, 4, device=device).topk(2)[::-1]
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*routed), experts(*routed))
+    with torch.no_grad():
+        one = [x[:1] for x in routed]
+        assert torch.equal(compiled(*one), experts(*one))
 
 
 class Casts(TorchDispatchMode):
@@ -156,7 +159,7 @@ def test_generate_casts_only_the_chosen_experts(name, frozen, device):
 
     experts = experts_of(model)
     routed = torch.randn(3, 64, device=device), *torch.rand(3, 16, device=device).topk(2)[::-1]
-    for _ in range(2):
+    for _ in range(2 if device.type == "cpu" else 20):  # on a GPU, the last are replayed
         with torch.inference_mode():
             decoded = experts(*routed)
         torch.testing.assert_close(decoded, experts(*routed))  # biases add up in another order

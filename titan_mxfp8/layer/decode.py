@@ -1,6 +1,6 @@
 """A few tokens meet a few experts, so only those are cast. Nothing is kept, so nothing is stale.
 
-T tokens, K experts per token, R = T * K slots.
+T tokens, K experts per token, R = T * K slots, D model width.
 """
 
 from typing import Any
@@ -8,9 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import E4M3
+from ..backends.replay import replayed
+from ..compat import arrived
+from ..formats import E4M3, Gating, Routing
+from ..ops import stages
+from ..ops.library import Runner, runner
+from ..ops.stages import Matrix
 from ..weights.gathered import GatheredWeight
+from . import passes
+from .checks import check_experts
 from .experts import Weights
+from .options import Options
 
 
 def is_decoding(ids_TK: Tensor, weights: Weights) -> bool:
@@ -34,3 +42,35 @@ def chosen(record: Any, ids_TK: Tensor) -> Any:
 def own_ids(ids_TK: Tensor) -> Tensor:
     """Those of the `chosen` experts."""
     return torch.arange(ids_TK.numel(), device=ids_TK.device).view(ids_TK.shape)
+
+
+@replayed
+def _whole_layer(
+    run_on: Runner,
+    x_TD: Tensor,
+    numbers: Tensor,
+    scores_TK: Tensor,
+    biases: list[Tensor | None],
+    form: tuple[Any, ...],
+    matrices: list[Matrix],
+) -> Tensor:
+    """`numbers` count from 0 to R, and `form` is the rest of a `Gating`."""
+    routing = Routing(numbers[1:], numbers[:-1], numbers[:-1].view(scores_TK.shape))
+    bias_RP, bias_RD = [bias if bias is None else bias.float().contiguous() for bias in biases]
+    gating = Gating(scores_TK.float().contiguous(), form[0], form[1], form[2], bias_RP)
+    pre_RP = passes.gate_up(run_on, stages.cast_rows(run_on, x_TD), matrices[0], routing)
+    return passes.reply(run_on, pre_RP, routing, gating, matrices[1], bias_RD, x_TD.dtype, None)
+
+
+def decoded_experts(
+    x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, weights: Weights, options: Options
+) -> Tensor:
+    """`apply_experts` while it `is_decoding`, which is all host time: one pass, and no sort."""
+    check_experts(x_TD, scores_TK, ids_TK, weights, options.activation, ranks=1)
+    x_TD, weights = arrived(x_TD), chosen(weights, ids_TK)
+    numbers = torch.arange(ids_TK.numel() + 1, dtype=torch.int32, device=x_TD.device)
+    biases = [weights.bias_as_rows_lie(), weights.down_bias]
+    form = options.score_before_experts, options.activation, weights.layout
+    matrices = [projection.matrix() for projection in weights.projections(options.policy)]
+    run_on = runner(options.backend, x_TD)
+    return _whole_layer(run_on, x_TD, numbers, arrived(scores_TK), biases, form, matrices)

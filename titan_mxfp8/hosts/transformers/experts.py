@@ -94,19 +94,25 @@ def run(
     """The fused layer if there is an `activation`. With adapters, the matrices must be frozen."""
     _check(experts, weights)
     held = getattr(experts, "mxfp8_adapters", {})
+    is_decoding = options.num_rows is None and decode.is_decoding(ids_TK, weights)
+    rows_TD = without_fp16(x_TD)
+    if activation is not None:
+        options = options._replace(activation=activation)
+        if not held:
+            layer = decode.decoded_experts if is_decoding else apply_experts
+            return layer(rows_TD, scores_TK, ids_TK, weights, options).to(x_TD.dtype)
+
     adapters: list[Any] = [held.get(name) for name in matrices(experts)]
     if weights.flipped:
         adapters = [adapter and adapter.transposed() for adapter in adapters]
-    if options.num_rows is None and decode.is_decoding(ids_TK, weights):
+    if is_decoding:
         adapters = [adapter and decode.chosen(adapter, ids_TK) for adapter in adapters]
         weights, ids_TK = decode.chosen(weights, ids_TK), decode.own_ids(ids_TK)
-    routed = without_fp16(x_TD), scores_TK, ids_TK, weights
-    if activation is None or (held and not are_frozen(weights)):
-        out_TD = unfused_experts(*routed, options, activate, *adapters)
-    elif held:
-        out_TD = adapted_experts(*routed, options._replace(activation=activation), *adapters)
+    routed = rows_TD, scores_TK, ids_TK, weights, options
+    if activation is not None and are_frozen(weights):
+        out_TD = adapted_experts(*routed, *adapters)
     else:
-        out_TD = apply_experts(*routed, options._replace(activation=activation))
+        out_TD = unfused_experts(*routed, activate, *adapters)
     return out_TD.to(x_TD.dtype)
 
 
