@@ -98,7 +98,7 @@ def post_for(
     sizes = sizes_for(most, terms, group.size())
     if peers.post is None or peers.post.sizes != sizes:
         with torch.inference_mode(False):  # or no later call could write to it
-            old = peers.post and peers.post.window
+            old = peers.post.window if peers.post else None
             peers.post = Post(_window(old, sizes, needs, group, device), sizes)
     return peers.post
 
