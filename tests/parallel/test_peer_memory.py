@@ -29,10 +29,11 @@ from tests.parallel.test_dispatch import (
 from tests.titan.test_converter import checkpointing, degrees
 from tests.worlds import losses, run_world, tiny_trainer
 from titan_mxfp8 import Activation
-from titan_mxfp8.exchange import peers
+from titan_mxfp8.exchange import peers, planning
 from titan_mxfp8.exchange.window import NoPeerMemory, Window
 from titan_mxfp8.hosts.titan import exchange
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
+from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
 from titan_mxfp8.nn import trial
 from titan_mxfp8.ops import stages
@@ -85,6 +86,31 @@ def gpt_oss(device, dispatch):
     assert_same(ours, theirs)
 
 
+def a_batch_beyond_the_bound_goes_by_all_to_all(device):
+    inputs = my_inputs(device)
+    with mock.patch.object(planning, "_say_once") as say:
+        assert torch.equal(by_peers(most_tokens=31)(*inputs), by_all_to_all()(*inputs))
+    say.assert_called_once_with(31)
+
+
+def a_recomputation_that_stops_during_the_reply_waits_for_it(device):
+    x, scores, ids, *weights = my_inputs(device)
+    given, share, waits = (Weights(*weights), Options(exchange="peer_memory")), Window.share, []
+
+    def watched(*arguments):
+        waits.append(mock.Mock(wraps=share(*arguments)))
+        return waits[-1]
+
+    def block(x):
+        other = []
+        during = None, lambda: other.append(x.sin())
+        return apply_experts(x, scores, ids, *given, dist.group.WORLD, *during) + other[0]
+
+    with mock.patch.object(Window, "share", watched):
+        checkpoint(block, x.requires_grad_(), use_reentrant=False).sum().backward()
+    assert [wait.call_count for wait in waits] == [1] * 6
+
+
 def no_padded_rows_are_kept(device):
     x, *rest = my_inputs(device)
     saved = []
@@ -128,12 +154,11 @@ def a_graph_replays_with_new_routing(device):
         graph.replay()
         assert_same(results, with_grads(across, inputs, inputs[0]))
         assert_same(results, with_grads(by_all_to_all(), inputs, inputs[0]))
+        peers.close(dist.group.WORLD)  # the next call opens another window
 
 
 def refusals(device):
     x, scores, ids, *weights = inputs = my_inputs(device)
-    with pytest.raises(ValueError, match=r"room for the 31 tokens .* this call has 32"):
-        by_peers(most_tokens=31)(*inputs)
     odd = [x, scores[:, :1], ids[:, :1], *weights]
     with pytest.raises(ValueError, match=r"must agree on top k, but by rank it is \[2, 1"):
         by_peers()(*(odd if dist.get_rank() == 1 else inputs))
@@ -154,6 +179,8 @@ def test_on_four_ranks(device):
         (random_shapes, 8),
         (the_worst_routings,),
         *[(gpt_oss, wire) for wire in WIRES],
+        (a_batch_beyond_the_bound_goes_by_all_to_all,),
+        (a_recomputation_that_stops_during_the_reply_waits_for_it,),
         (no_padded_rows_are_kept,),
         (each_checkpointing,),
         *[(no_host_sync, most) for most in (None, 64)],
@@ -273,7 +300,10 @@ def auto_refuses(device):
         _, used, log = trained(*job)
     assert used == "all_to_all" and log.endswith("its results differ from the all-to-all's")
     assert "keep_gemms" in trained(*job, "--mxfp8.keep_gemms", "--training.steps=1")[2]
+    with mock.patch.object(exchange, "data"):  # so that the job's loader seems another
+        assert "this loader's batches" in trained(*job, "--training.steps=1")[2]
     with mock.patch.object(peers, "Window", Window):
+        peers._known.clear()
         assert trained(*job)[2] == "MXFP8 exchanges tokens by all-to-all: peer memory needs GPUs"
 
 
@@ -302,11 +332,14 @@ def composes():
             "--training.local_batch_size=4",
         ],
     ):
-        ours, theirs = (
-            trained(*job, "--training.steps=2", f"--mxfp8.exchange={name}")
-            for name in ("peer_memory", "all_to_all")
-        )
+        with mock.patch.object(planning, "post_for", wraps=planning.post_for) as posts:
+            ours, theirs = (
+                trained(*job, "--training.steps=2", f"--mxfp8.exchange={name}")
+                for name in ("peer_memory", "all_to_all")
+            )
         assert (ours[0], ours[1]) == (theirs[0], "peer_memory")
+        tokens, bounds = zip(*(call.args[:3:2] for call in posts.mock_calls), strict=True)
+        assert {needs.most_tokens for needs in bounds} == {max(tokens)}
 
 
 def test_it_composes_with_tensor_and_pipeline_parallelism():

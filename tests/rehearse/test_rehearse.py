@@ -202,8 +202,11 @@ LARGE += ["--training.seq_len=2048", "--training.local_batch_size=2", *degrees(e
 LARGE += ["--model_args.moe_args.num_experts=16", "--model_args.moe_inter_dim=512"]
 
 
+BY_ALL_TO_ALL = "--mxfp8.exchange=all_to_all"
+
+
 def real_peak(arm):
-    trainer = tiny_trainer(*LARGE, bf16=arm == "bf16")
+    trainer = tiny_trainer(*LARGE, BY_ALL_TO_ALL, bf16=arm == "bf16")
     trainer.metrics_processor.should_log = lambda step: False
     batches = trainer.batch_generator(trainer.dataloader)
     for _ in range(2):
@@ -212,9 +215,20 @@ def real_peak(arm):
 
 
 @pytest.mark.gpu
+def test_peer_memory_sends_the_all_to_all_s_bytes(tmp_path):
+    words = "demo", "--gpus=4", "--arm=mxfp8", *TINY, *LARGE
+    ours, theirs = (
+        command(tmp_path, *words, f"--mxfp8.exchange={name}")[0]["mxfp8"]
+        for name in ("peer_memory", "all_to_all")
+    )
+    assert (ours["exchange"], theirs["exchange"]) == ("peer_memory", "all_to_all")
+    assert ours["bytes"]["all_to_all"] == pytest.approx(theirs["bytes"]["all_to_all"], rel=0.02)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("arm", ARMS)
 def test_the_peak_is_that_of_a_real_rank(tmp_path, arm):
-    results, _ = command(tmp_path, "demo", "--gpus=4", f"--arm={arm}", *TINY, *LARGE)
+    results, _ = command(tmp_path, "demo", "--gpus=4", f"--arm={arm}", *TINY, *LARGE, BY_ALL_TO_ALL)
     peaks = run_nccl_world(4, real_peak, arm)
     print(f"{arm}: rehearsed {results[arm]['peak_gib']:.3f} GiB, real {peaks}")
     assert peaks == pytest.approx([results[arm]["peak_gib"]] * 4, rel=0.1)

@@ -54,7 +54,6 @@ class Post:
         replies, score_grads = replies.split([2 * P * C * wire.width, 4 * P * C * K])
         self.replies_VD = replies.view(torch.bfloat16).view(P * C, wire.width)
         self.score_grads_VK = score_grads.view(torch.float32).view(P * C, K)
-        self.ignored_P2 = tokens.new_zeros(P, 2, dtype=torch.int32)  # for `destinations` to count
 
 
 class PeerMemory(Exchange):
@@ -62,7 +61,8 @@ class PeerMemory(Exchange):
 
     def __init__(self, backend: Backend, ids_TK: Tensor, terms: Terms, post: Post) -> None:
         self.backend, self.ids_TK, self.terms, self.post = backend, ids_TK, terms, post
-        self.rank_TK = backend.destinations(ids_TK, terms.experts_per_rank, post.ignored_P2)
+        unread_P2 = ids_TK.new_empty(post.sizes.P, 2, dtype=torch.int32)
+        self.rank_TK = backend.destinations(ids_TK, terms.experts_per_rank, unread_P2)
         self.present = self.rank_TK.new_empty(post.sizes.P * post.sizes.C // 32)
 
     def _write(self, outbox: int, x_TD: Tensor) -> None:

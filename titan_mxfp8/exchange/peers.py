@@ -41,7 +41,7 @@ def shortage(needed: int, free: int) -> str | None:
     )
 
 
-def kind_of_window(group: dist.ProcessGroup) -> type[Window]:
+def _kind_of_window(group: dist.ProcessGroup) -> type[Window]:
     """A group whose peers are not real brings its own."""
     return getattr(group, "window", Window)
 
@@ -70,6 +70,13 @@ class _Peers:
 _known: WeakKeyDictionary[dist.ProcessGroup, _Peers] = WeakKeyDictionary()
 
 
+def check(group: dist.ProcessGroup, device: torch.device, backend: str) -> None:
+    """Raises `NoPeerMemory` where it is missing. A collective, until it has passed once."""
+    if group not in _known:
+        _kind_of_window(group).check(group, device, backend)
+        _known[group] = _Peers()
+
+
 def close(group: dist.ProcessGroup) -> None:
     """Frees the window, once no plan uses it."""
     if peers := _known.get(group):
@@ -85,16 +92,9 @@ def post_for(
     backend: str,
 ) -> Post:
     """A collective with host syncs the first time, and whenever the window has to grow."""
-    if (peers := _known.get(group)) is None:
-        kind_of_window(group).check(group, device, backend)
-        peers = _known[group] = _Peers()
-    if (most := needs.most_tokens) is None:
-        most = peers.agree(tokens, terms, group, device)
-    elif tokens > most:
-        raise ValueError(
-            f"peer memory has room for the {most} tokens of the job's largest batch, but this call "
-            f'has {tokens}. Set mxfp8.exchange = "all_to_all".'
-        )
+    check(group, device, backend)
+    peers = _known[group]
+    most = needs.most_tokens or peers.agree(tokens, terms, group, device)
     sizes = sizes_for(most, terms, group.size())
     if peers.post is None or peers.post.sizes != sizes:
         with torch.inference_mode(False):  # or no later call could write to it
@@ -113,4 +113,4 @@ def _window(
         torch.cuda.empty_cache()  # a window cannot use what torch's allocator holds
         free = torch.cuda.mem_get_info(device)[0]
         refuse_together(shortage(sum(wanted) + needs.bytes(sizes), free), group)
-    return kind_of_window(group)(group, device, wanted)
+    return _kind_of_window(group)(group, device, wanted)

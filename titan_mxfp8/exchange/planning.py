@@ -3,6 +3,9 @@
 T tokens, K experts per token, L ranks of the group on a node.
 """
 
+import logging
+from functools import cache
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,11 +20,21 @@ from .peer_memory import PeerMemory
 from .peers import Needs, post_for
 
 
+@cache
+def _say_once(most_tokens: int) -> None:
+    logging.getLogger(__name__).warning(
+        f"A batch exceeds the config's {most_tokens} tokens, so it goes by all-to-all. Unless that "
+        'is so on all ranks at once, they will time out: set mxfp8.exchange = "all_to_all".'
+    )
+
+
 def _choose(
     ids_TK: Tensor, terms: Terms, group: dist.ProcessGroup, backend: str, needs: Needs | None
 ) -> Exchange:
     device = ids_TK.device
-    if needs is not None:
+    if needs is not None and 0 < (needs.most_tokens or 0) < ids_TK.shape[0]:
+        _say_once(needs.most_tokens)
+    elif needs is not None:
         post = post_for(ids_TK.shape[0], terms, needs, group, device, backend)
         return PeerMemory(select(device, backend), ids_TK, terms, post)
     ties = terms.dispatch_in_mxfp8 and backend_name(device, backend) == "hopper"

@@ -23,6 +23,7 @@ from .nodes import spans_nodes
 
 T = TypeVar("T")
 ALIGNMENT = 512
+_in_graphs: set["Window"] = set()  # a graph holds their addresses, and does not say when it dies
 
 
 class NoPeerMemory(UsageError):
@@ -156,7 +157,9 @@ class Window:
                 self._barrier()
 
         done = self._meet(then)
-        if not is_capturing:  # or nothing has run yet
+        if is_capturing:
+            _in_graphs.add(self)
+        else:
             self._last = outbox
         return (lambda: None) if done is None else done.wait
 

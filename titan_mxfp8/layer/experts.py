@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from ..backends import select
 from ..compat import apply, arrived, may_be_recomputed, shard_of
-from ..exchange.interface import Exchange, Terms
+from ..exchange.interface import Exchange, InFlight, Terms
 from ..exchange.local import Local
 from ..exchange.peers import Needs
 from ..exchange.planning import plan
@@ -109,6 +109,16 @@ def _needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
 
 
+def _beside(transfer: InFlight[Any], work: Work) -> None:
+    """A recomputation may stop in `work`, and a transfer's memory is safe only once it is over."""
+    try:
+        if work is not None:
+            work()
+    except BaseException:
+        transfer()
+        raise
+
+
 def _pre_activations(run_on: Runner, saved: _Saved) -> Tensor:
     if saved.pre_RP is not None:
         return saved.pre_RP
@@ -148,11 +158,8 @@ def _start(
             w_gate_up, saved_gate_up = gate_up.cast(run_on, keeps_gate_up)
         w_down, saved_down = down.cast(run_on, True) if keeps_down else (None, down.matrix())
         arrive = exchange.dispatch(rows_TD, _fp32(scores_TK))
-    try:
-        if meanwhile is not None:
-            meanwhile()
-    finally:  # a recomputation may stop in there, and what is never waited for is never freed
-        received_VD, scores_VK, ids_VK, R = arrive()
+    _beside(arrive, meanwhile)
+    received_VD, scores_VK, ids_VK, R = arrive()
     with torch.no_grad():
         R, score_before = options.num_rows if R is None else R, options.score_before_experts
         tokens_VD, routing, pre_RP = passes.receive(run_on, received_VD, ids_VK, E, R, w_gate_up)
@@ -182,8 +189,7 @@ def _start(
             )
             result = exchange.combine(out_VD, dtype)
             del rows, out_VD
-        if meanwhile is not None:
-            meanwhile()
+        _beside(result, meanwhile)
         return differentiable(result) if stand_in_TD is None else apply(_Swap, stand_in_TD, result)
 
     return finish

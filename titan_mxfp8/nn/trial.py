@@ -14,6 +14,7 @@ from torch import Tensor
 from ..exchange import peers
 from ..exchange.interface import Terms
 from ..exchange.window import refuse_together
+from ..formats import BLOCK
 from ..layer.experts import Weights, apply_experts
 from ..layer.options import Options
 
@@ -46,7 +47,9 @@ def _shortage(layer: Layer, options: Options, ranks: int, device: torch.device) 
     kept = not_recomputed * T * max(ranks * sizes.wire.row_bytes - 4 * K * H, 0)
     given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
     spare = torch.cuda.mem_get_info(device)[0] - given_back - MARGIN
-    return peers.shortage(sum(sizes.outboxes()) + needs.bytes(sizes) + kept, max(spare, 0))
+    # In segments of a fixed size, tensors that stay may split the blocks that the scratch needs.
+    copies = 1 if any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()) else 2
+    return peers.shortage(sum(sizes.outboxes()) + copies * needs.bytes(sizes) + kept, max(spare, 0))
 
 
 def _step(
@@ -76,8 +79,9 @@ def check_peer_memory(
     layer: Layer, options: Options, group: dist.ProcessGroup, device: torch.device
 ) -> None:
     """Raises `NoPeerMemory` unless it fits and is right. A collective, for the end of a step."""
-    peers.kind_of_window(group).check(group, device, options.backend)
+    peers.check(group, device, options.backend)
     refuse_together(_shortage(layer, options, group.size(), device), group)
-    step = _step(layer, options, group, device)
+    # What travels does not depend on the hidden width, and the model's would cost memory.
+    step = _step(layer._replace(H=BLOCK), options, group, device)
     is_same = all(map(torch.equal, step("all_to_all"), step("peer_memory")))
     refuse_together(None if is_same else "its results differ from the all-to-all's", group)

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.train_spec import get_train_spec
 
 from titan_mxfp8.exchange import peers
 from titan_mxfp8.exchange.window import NoPeerMemory, first_reason
+from titan_mxfp8.hosts.titan import data
 from titan_mxfp8.hosts.titan.moe import MXFP8GptOssExperts, MXFP8MoE
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.nn.trial import Layer, check_peer_memory
@@ -19,11 +21,27 @@ LAPS = 2  # steps with each exchange, of which the faster counts
 STEPS = 1 + 2 * LAPS  # until "auto" has chosen. The first compiles.
 
 
-def _most_tokens(job: JobConfig, dims: ParallelDims) -> int:
-    """That a rank gives its experts in one call."""
+def _most_tokens(job: JobConfig, dims: ParallelDims) -> int | None:
+    """That a rank gives its experts in one call. Another loader may not keep to the config."""
+    if get_train_spec(job.model.name).build_dataloader_fn is not data.build_dataloader:
+        return None
     batches = [job.training, *[job.validation] * job.validation.enable]
     tokens = max(batch.local_batch_size * batch.seq_len for batch in batches)
-    return -(-tokens // (dims.cp * dims.tp // dims.etp))
+    parts = dims.cp * dims.tp // dims.etp
+    if dims.pp_enabled:
+        parts *= job.training.local_batch_size // job.parallelism.pipeline_parallel_microbatch_size
+    return -(-tokens // parts)
+
+
+def _why_no_trial(job: JobConfig, dims: ParallelDims) -> str | None:
+    reasons = {
+        "each microbatch of a pipeline would hold peer memory's padded rows": dims.pp_enabled,
+        "mxfp8.keep_gemms cannot keep peer memory's padded rows": job.mxfp8.keep_gemms,
+        "the size of this loader's batches is not known": _most_tokens(job, dims) is None,
+        "under fault tolerance the steps cannot be timed": job.fault_tolerance.enable,
+        "the peers are not real": dist.get_backend() == "fake",
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 class ExchangeChoice:
@@ -43,14 +61,11 @@ class ExchangeChoice:
 
     def _choose(self) -> Iterator[None]:
         """Each `yield` waits for the end of the next step."""
-        if self.dims.pp_enabled:
-            return _say("by all-to-all: each microbatch of a pipeline would hold padded rows")
-        if self.job.mxfp8.keep_gemms:
-            return _say("by all-to-all: mxfp8.keep_gemms cannot keep peer memory's padded rows")
+        if reason := _why_no_trial(self.job, self.dims):
+            return _say(f"by all-to-all: {reason}")
         experts = self.moes[0].experts
         group, device = experts.ep_mesh.get_group(), self.moes[0].tokens_per_expert.device
         theirs = yield from _step_ms(device)
-        reason = None
         try:  # by now the allocator knows what a step needs, with the optimizer's state
             check_peer_memory(self._layer(group.size()), experts.options, group, device)
         except NoPeerMemory as refusal:

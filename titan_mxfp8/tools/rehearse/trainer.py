@@ -14,6 +14,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.train import Trainer
 
 from titan_mxfp8.hosts.titan.model_args import model_args_of
+from titan_mxfp8.hosts.titan.moe import Experts
 
 
 class RandomTokens(BaseDataLoader):
@@ -45,15 +46,19 @@ class Rehearsal(Trainer):
         super().__init__(job_config)
         self.metrics_processor.should_log = lambda step: False  # a log line resets the peak
         self.noise = torch.empty(0)
+        tokens = job_config.training.local_batch_size * job_config.training.seq_len
+        for module in self.model_parts[0].modules():
+            if isinstance(module, Experts) and module.options.most_tokens is None:
+                module.options = module.options._replace(most_tokens=tokens)  # no peer to ask
         if self.parallel_dims.fsdp_enabled:
-            self._route_at_random()
+            self._route_at_random(tokens)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, TrainSpec):  # the trainer builds its data as soon as it has this
             value = replace(value, build_dataloader_fn=RandomTokens)
         super().__setattr__(name, value)
 
-    def _route_at_random(self) -> None:
+    def _route_at_random(self, tokens: int) -> None:
         """A router that is gathered from repeated shards would tie, so noise replaces it.
 
         TorchTitan's forced balance would not do: it sends all of a token's slots to one rank.
@@ -61,7 +66,6 @@ class Rehearsal(Trainer):
         routers = [m.router for m in self.model_parts[0].modules() if isinstance(m, MoE)]
         if not routers:
             return
-        tokens = self.job_config.training.local_batch_size * self.job_config.training.seq_len
         self.noise = torch.empty(tokens + len(routers), routers[0].num_experts, device=self.device)
         for index, router in enumerate(routers):  # so that row counts differ from layer to layer
             router.gate.register_forward_hook(_logits_from(self.noise[index : index + tokens]))
