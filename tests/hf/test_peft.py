@@ -63,6 +63,60 @@ def test_two_adapters_get_peft_s_own_gradients(name, device):
         assert loss_of(ours, device) == loss_of(base, device)
 
 
+def adapted_linear(device, **options):
+    """Ours in bf16, and PEFT's on the same weights."""
+    stock = build("qwen3_moe", "eager", attention_bias=True).bfloat16()
+    stock.model.layers[0].self_attn.q_proj.bias.data.normal_()
+    config = LoraConfig(r=4, lora_alpha=12, target_modules=["q_proj"], **options)
+    stock = draw_adapters(get_peft_model(stock, config), 0.1).to(device)
+    models = convert(copy.deepcopy(stock)), stock
+    return [model.base_model.model.model.layers[0].self_attn.q_proj.train() for model in models]
+
+
+class DropsColumns(torch.nn.Module):
+    def forward(self, x):
+        return x * (torch.arange(64, device=x.device) % 2)
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_an_adapter_on_a_linear_is_one_node_with_peft_s_gradients(drops, device):
+    x, grad = torch.randn(2, 3, 40, 64, device=device).bfloat16()
+
+    def results(linear, dtype):
+        if drops:
+            linear.lora_dropout["default"] = DropsColumns()
+        leaves = [
+            x.to(dtype).requires_grad_(),
+            *(p for p in linear.parameters() if p.requires_grad),
+        ]
+        out = linear(leaves[0]).mul_(2)
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    ours, theirs = adapted_linear(device)
+    assert ours(x).grad_fn.name() == "_AdaptedBackward"
+    pairs = results(ours, torch.bfloat16), results(theirs.double(), torch.float64)
+    assert len(pairs[0]) == 4 and max(map(error, *pairs)) < 5e-3  # four roundings to bf16
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({"use_dora": True}, lambda linear: None),
+        ({"lora_bias": True}, lambda linear: None),
+        ({"bias": "all"}, lambda linear: None),
+        ({}, lambda linear: linear.merge()),
+        ({}, lambda linear: linear.enable_adapters(False)),
+        ({}, lambda linear: linear.base_layer.weight.requires_grad_()),
+        ({}, lambda linear: linear.lora_A["default"].register_forward_hook(lambda m, x, y: -y)),
+    ],
+)
+def test_every_other_case_on_a_linear_stays_peft_s(options, change):
+    ours, theirs = adapted_linear("cpu", **options)
+    change(ours), change(theirs)
+    x = torch.randn(40, 64).bfloat16()
+    assert torch.equal(ours(x), theirs(x))
+
+
 @pytest.mark.parametrize("target", EXPERTS)
 def test_a_small_adapter_moves_the_output_as_it_does_in_bf16(target, device):
     base = convert(build("qwen3_moe", "eager").requires_grad_(False).to(device), frozen="mxfp8")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..backends.replay import replayed
-from ..compat import arrived, may_be_recomputed
+from ..compat import apply, arrived, may_be_recomputed
 from ..formats import STRIPED, Activation, Gating, HiddenGrads, Routing, TiedRows
 from ..ops import output_bias, stages
 from ..ops.adapters import activation_grads, sum_rows
@@ -170,7 +170,7 @@ def adapted_experts(
     result = (lambda: tokens_TD.new_empty_strided(x_TD.shape, (0, 0))) if saves_first else finish
     saved = _Saved(tokens_TD, inner_Rr, pre_RP, slots, gating, *matrices, on_gate_up, on_down)
     given = options.backend, saved, result
-    out_TD = _AdaptedExperts.apply(given, x_TD, scores_TK, bias_EP, *factors)
+    out_TD = apply(_AdaptedExperts, given, x_TD, scores_TK, bias_EP, *factors)
     if saves_first:
         with torch.no_grad():
             out_TD.data = finish()

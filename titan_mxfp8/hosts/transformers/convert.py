@@ -12,7 +12,7 @@ from ...nn import conversion
 from ...nn.options import MXFP8, matches
 from ...nn.sharding import check_size
 from ...weights.frozen import FrozenWeight, stored_in_mxfp8
-from . import llama4, norms, setup
+from . import llama4, lora, norms, setup
 from .experts import NAME, matrices, takes_implementation
 
 _ROUTERS = ("router", "gate", "indexer")
@@ -41,6 +41,7 @@ def convert(model: nn.Module, **options: Any) -> nn.Module:
         )
     conversion.apply()
     norms.fuse(fusable)
+    lora.fuse_linears(m for n, m in conversion.modules.items() if not matches(n, config.exclude))
     for module, name in frozen:  # one at a time, so that each frees more than it takes
         setattr(module, name, stored_in_mxfp8(getattr(module, name), config.backend))
     return model

@@ -1,6 +1,6 @@
 """PEFT's LoRA on experts. PEFT would add each adapter to its weight; we take its factors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -32,6 +32,14 @@ def patch(is_ours: Callable[[nn.Module], bool]) -> None:
         return stock(wrapper, names)
 
     wrapper_class._activate_lora = activate
+
+
+def fuse_linears(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if hasattr(module, "lora_A"):  # so PEFT is there
+            from .lora_linear import fuse
+
+            fuse(module)
 
 
 def _adapter(wrapper: Any, name: str) -> Adapter:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from titan_mxfp8 import convert
-from titan_mxfp8.hosts.transformers import norms
+from titan_mxfp8.hosts.transformers import lora, norms
 
 from .section import OURS, Row, Settings, Shape, Step, race, relative_error
 from .training import compile_backend
@@ -22,9 +22,10 @@ SEQUENCE, PROMPT, RANK = 4096, 16, 16
 
 
 def _converted(model: Any, options: dict[str, Any]) -> Any:
-    """The peer has no options, or gets the fused norms alone."""
+    """The peer has no options, or gets all that `convert` does outside MXFP8."""
     if options == {"norms": True}:
         norms.fuse(norms.fusable(model))
+        lora.fuse_linears(model.modules())
     elif options:
         convert(model, **options)
     return model
@@ -132,8 +133,8 @@ def _cases(models: _Models) -> dict[str, tuple[Callable[..., Step], dict[str, An
     """What builds each step, and its arms beside ours and the peer."""
     linears = {"ours, linears": {"linears": True}}
     frozen = {"ours, frozen in MXFP8": {"frozen": "mxfp8"}}
-    # Fused norms owe nothing to MXFP8, so the peer gets them too.
-    fused = {"ours, norms": {"experts": True, "norms": True}, f"{PEER}, norms": {"norms": True}}
+    # Fused norms and adapters on linears owe nothing to MXFP8, so a peer gets them too.
+    fused = {"ours, norms": {"experts": True, "norms": True}, f"{PEER}, fused": {"norms": True}}
     return {
         "full step": (partial(models.full, False), linears | fused),
         "full step, compiled": (partial(models.full, True), linears),
