@@ -54,7 +54,7 @@ def _is_plain(linear: Any) -> bool:
     return type(linear) is nn.Linear and not (linear._backward_pre_hooks or linear._backward_hooks)
 
 
-def _is_frozen_bf16(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def _is_frozen_bf16(x: Tensor, weight: Any, bias: Any) -> bool:
     device = x.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.bfloat16:
         return False
