@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from tests.hf.models import MODELS, build, experts_of, grads_of, loss_of, tokens_on
 from tests.oracle import assert_same, error
 from titan_mxfp8 import convert
-from titan_mxfp8.hosts.transformers.norms import FusedRMSNorm
 from titan_mxfp8.nn.linear import MXFP8Linear
 
 EVERYTHING = {"linears": True, "small_linears": True}
@@ -76,32 +75,6 @@ def test_convert_takes_the_layers_that_it_is_asked_for():
     assert torch.equal(ours[1], theirs[1])
     assert 0.01 < error(ours[2], theirs[2]) < 0.15
     assert experts_of(model).mxfp8_options.backend == "reference"
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fused_norms_compute_what_the_model_s_own_do(dtype, device):
-    stock = build("qwen3_moe", "eager").to(device, dtype)
-    theirs = stock.model.layers[0].self_attn.q_norm
-    theirs.weight.data.normal_()
-    model = convert(copy.deepcopy(stock), norms=True)
-    assert sum(type(m) is FusedRMSNorm for m in model.modules()) == 5
-    assert list(model.state_dict()) == list(stock.state_dict())
-    x, grad = torch.randn(2, 64, 2, 32, device=device).bfloat16()
-
-    def results(norm, dtype):
-        leaves = (x / 1024).to(dtype).requires_grad_(), norm.weight  # small, so that epsilon counts
-        out = norm(leaves[0])
-        return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
-
-    for x_dtype in (dtype, torch.bfloat16):
-        ours = results(model.model.layers[0].self_attn.q_norm, x_dtype)
-        assert ours[0].dtype == dtype
-        assert max(map(error, ours, results(theirs.double(), torch.float64))) < 5e-3
-
-
-def test_norms_of_another_kind_are_left_alone():
-    with pytest.raises(ValueError, match="what Llama's does, but the model has none"):
-        convert(build("gpt_oss", "eager"), norms=True)
 
 
 def test_what_convert_cannot_honor_is_refused():

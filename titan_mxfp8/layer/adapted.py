@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..backends.replay import replayed
-from ..compat import apply, arrived, may_be_recomputed
+from ..compat import apply, arrived
 from ..formats import STRIPED, Activation, Gating, HiddenGrads, Routing, TiedRows
-from ..ops import output_bias, stages
+from ..ops import stages
 from ..ops.adapters import activation_grads, sum_rows
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
@@ -26,6 +26,7 @@ from .adapter import Adapter
 from .checks import check_experts
 from .experts import Weights
 from .options import Options
+from .unfused import with_output_bias
 
 _BF16 = torch.bfloat16
 
@@ -165,16 +166,11 @@ def adapted_experts(
             out_RD = on_down.outer(run_on, on_down.inner(run_on, hidden_RH, rows), out_RD, rows)
         return sum_rows(run_on, out_RD, slots, x_TD.dtype)
 
-    # A recomputation stops at the last tensor that is saved, so under a checkpoint we save first.
-    saves_first = may_be_recomputed()
-    result = (lambda: tokens_TD.new_empty_strided(x_TD.shape, (0, 0))) if saves_first else finish
     saved = _Saved(tokens_TD, inner_Rr, pre_RP, slots, gating, *matrices, on_gate_up, on_down)
-    given = options.backend, saved, result
-    out_TD = apply(_AdaptedExperts, given, x_TD, scores_TK, bias_EP, *factors)
-    if saves_first:
-        with torch.no_grad():
-            out_TD.data = finish()
-    if weights.down_bias is None:
-        return out_TD
-    gating = Gating(scores_TK.float(), score_before)
-    return output_bias.forward(out_TD, weights.down_bias, gating, ids_TK)
+
+    def node(result: Callable[[], Tensor]) -> Tensor:
+        given = options.backend, saved, result
+        return apply(_AdaptedExperts, given, x_TD, scores_TK, bias_EP, *factors)
+
+    out_TD = backward.saving_early(node, tokens_TD)(finish)
+    return with_output_bias(out_TD, scores_TK, ids_TK, weights, options)

@@ -15,6 +15,7 @@ from .. import compat
 from ..ops.records import Layout, flatten, unflatten
 
 Grads = list[Tensor | None]
+Result = Callable[[], Tensor]
 WeightPass = Callable[[Sequence[bool]], Grads]  # takes whether each weight needs its gradient
 # From the output's gradient, whether each input needs its gradient, and whether any weight does, to
 # the inputs' gradients, which may be in flight, and the weight pass.
@@ -62,6 +63,30 @@ def save(ctx: Any, record: tuple[Any, ...], layout: Layout) -> None:
 
 def saved(ctx: Any, layout: Layout) -> Any:
     return unpacked(ctx.saved_tensors, ctx.constants, layout)
+
+
+class _Swap(torch.autograd.Function):
+    """Puts a layer's result in the place of its stand-in."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, result: Result) -> Tensor:
+        return result()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def saving_early(node: Callable[[Result], Tensor], like: Tensor) -> Callable[[Result], Tensor]:
+    """`node`, which saves a layer's tensors and then makes its result, of `like`'s shape.
+
+    A recomputation stops at the last tensor that is saved. So under a checkpoint it runs now, and
+    one element stands for the result until that exists.
+    """
+    if not compat.may_be_recomputed():
+        return node
+    stand_in = node(lambda: like.new_empty_strided(like.shape, (0, 0)))
+    return lambda result: compat.apply(_Swap, stand_in, result)
 
 
 def refuse_second_order() -> None:

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from ..backends import select
-from ..compat import apply, arrived, may_be_recomputed, shard_of
+from ..compat import apply, arrived, shard_of
 from ..exchange.interface import Exchange, InFlight, Terms
 from ..exchange.local import Local
 from ..exchange.peers import Needs
@@ -169,16 +169,12 @@ def _start(
     saved = _Saved(tokens_VD, pre_RP, routing, gating, saved_gate_up, saved_down, bias_ED)
     call = _Call(backend, exchange, gate_up.sink(), down.sink())
 
-    def differentiable(result: Callable[[], Tensor]) -> Tensor:
+    def node(result: Callable[[], Tensor]) -> Tensor:
         if not has_backward:  # decoding is all host time
             return result()
         return apply(_Experts, (call, saved, result), x_TD, scores_TK, *parameters)
 
-    # A recomputation stops at the last tensor that is saved. So under a checkpoint we save now, and
-    # one element stands for the result until it exists.
-    stand_in_TD = None
-    if may_be_recomputed():
-        stand_in_TD = differentiable(lambda: rows_TD.new_empty_strided(rows_TD.shape, (0, 0)))
+    differentiable = backward.saving_early(node, rows_TD)
 
     def finish(meanwhile: Work) -> Tensor:
         with torch.no_grad():
@@ -190,7 +186,7 @@ def _start(
             result = exchange.combine(out_VD, dtype)
             del rows, out_VD
         _beside(result, meanwhile)
-        return differentiable(result) if stand_in_TD is None else apply(_Swap, stand_in_TD, result)
+        return differentiable(result)
 
     return finish
 
@@ -245,18 +241,6 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor | None, ...]:
         return backward.run(ctx, grad_TD, 2, _input_pass)
-
-
-class _Swap(torch.autograd.Function):
-    """Puts the layer's result in the place of its stand-in."""
-
-    @staticmethod
-    def forward(ctx: Any, stand_in_TD: Tensor, result: Callable[[], Tensor]) -> Tensor:
-        return result()
-
-    @staticmethod
-    def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor, None]:
-        return grad_TD, None
 
 
 def start_experts(

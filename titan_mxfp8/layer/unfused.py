@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..formats import Gating
-from ..ops import output_bias, stages
+from ..ops import stages
 from ..ops.library import runner
 from ..ops.stages import Storage
 from ..weights.projection import Projection
@@ -60,7 +59,18 @@ def unfused_experts(
         pre_RP = pre_RP + weights.gate_up_bias.float()[ids_TK.flatten()[slot_R]]
     hidden_RH = activate(pre_RP) if options.score_before_experts else activate(pre_RP) * scores_R1
     out_TD = adapted(hidden_RH, weights.down, down_adapter, to_tokens=True)
-    if weights.down_bias is None:
+    return with_output_bias(out_TD, scores_TK, ids_TK, weights, options)
+
+
+def with_output_bias(
+    out_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, weights: Weights, options: Options
+) -> Tensor:
+    """In ops that autograd follows. An id of -1 matches no expert."""
+    if (bias_ED := weights.down_bias) is None:
         return out_TD
-    gating = Gating(scores_TK.float(), options.score_before_experts)
-    return output_bias.forward(out_TD, weights.down_bias, gating, ids_TK)
+    shares_TKE = (ids_TK[..., None] == torch.arange(len(bias_ED), device=ids_TK.device)).float()
+    if not options.score_before_experts:
+        shares_TKE = shares_TKE * scores_TK[..., None]
+    # Autocast leaves the form in place alone.
+    sum_TD = out_TD.to(torch.float32, copy=True).addmm_(shares_TKE.sum(1), bias_ED.float())
+    return sum_TD.to(out_TD.dtype)

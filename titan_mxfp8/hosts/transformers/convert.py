@@ -12,7 +12,7 @@ from ...nn import conversion
 from ...nn.options import MXFP8, matches
 from ...nn.sharding import check_size
 from ...weights.frozen import FrozenWeight, stored_in_mxfp8
-from . import llama4, lora, norms, setup
+from . import llama4, lora, setup
 from .experts import NAME, matrices, takes_implementation
 
 _ROUTERS = ("router", "gate", "indexer")
@@ -24,23 +24,13 @@ class Config(MXFP8):
     frozen: Literal["bf16", "mxfp8"] = "bf16"
     """How converted weights that need no gradient are stored: as they are, or in MXFP8 alone."""
 
-    norms: bool = False
-    """Run each RMSNorm as one kernel of PyTorch's. It stays in high precision."""
-
 
 def convert(model: nn.Module, **options: Any) -> nn.Module:
     setup.register()
     config = Config(**options)
     conversion = Conversion(model, config)
     frozen = conversion.frozen() if config.frozen == "mxfp8" else []
-    fusable = norms.fusable(model) if config.norms else []
-    if config.norms and not fusable:
-        raise ValueError(
-            "norms=True fuses RMSNorms that compute what Llama's does, but the model has none, or "
-            "a device_map or a kernel has replaced their forward pass. Leave the option out."
-        )
     conversion.apply()
-    norms.fuse(fusable)
     lora.fuse_linears(m for n, m in conversion.modules.items() if not matches(n, config.exclude))
     for module, name in frozen:  # one at a time, so that each frees more than it takes
         setattr(module, name, stored_in_mxfp8(getattr(module, name), config.backend))

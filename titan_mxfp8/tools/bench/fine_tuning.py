@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from titan_mxfp8 import convert
-from titan_mxfp8.hosts.transformers import lora, norms
+from titan_mxfp8.hosts.transformers import lora
 
 from .section import OURS, Row, Settings, Shape, Step, race, relative_error
 from .training import compile_backend
@@ -23,8 +23,7 @@ SEQUENCE, PROMPT, RANK = 4096, 16, 16
 
 def _converted(model: Any, options: dict[str, Any]) -> Any:
     """The peer has no options, or gets all that `convert` does outside MXFP8."""
-    if options == {"norms": True}:
-        norms.fuse(norms.fusable(model))
+    if options == {"experts": False}:
         lora.fuse_linears(model.modules())
     elif options:
         convert(model, **options)
@@ -133,10 +132,10 @@ def _cases(models: _Models) -> dict[str, tuple[Callable[..., Step], dict[str, An
     """What builds each step, and its arms beside ours and the peer."""
     linears = {"ours, linears": {"linears": True}}
     frozen = {"ours, frozen in MXFP8": {"frozen": "mxfp8"}}
-    # Fused norms and adapters on linears owe nothing to MXFP8, so a peer gets them too.
-    fused = {"ours, norms": {"experts": True, "norms": True}, f"{PEER}, fused": {"norms": True}}
+    # Fused adapters on linears owe nothing to MXFP8, so a peer gets them too.
+    fused = {f"{PEER}, fused": {"experts": False}}
     return {
-        "full step": (partial(models.full, False), linears | fused),
+        "full step": (partial(models.full, False), linears),
         "full step, compiled": (partial(models.full, True), linears),
         "LoRA step": (models.lora, frozen | fused),
         "generate": (models.generate, frozen),
