@@ -220,8 +220,9 @@ def steps_with_delays(device, steps):
 
 
 def test_the_same_bits_whoever_lags(device):
-    steps = 1000 if device.type == "cuda" else 60
-    run_cases(4, device, [(share_memory,), (steps_with_delays, steps)])
+    # Ranks that share a GPU take turns on it, so each one more slows every barrier.
+    ranks, steps = (2, 1000) if device.type == "cuda" else (4, 100)
+    run_cases(ranks, device, [(share_memory,), (steps_with_delays, steps)])
 
 
 def one_rank_dies():
@@ -288,6 +289,11 @@ def auto_chooses(device):
     assert "by all-to-all: a step takes 30 ms through" in log
 
 
+def auto_passes_its_check_under_any_layout(device):
+    for job in (degrees(tp=2, ep=4), degrees(tp=2, ep=2, etp=2), degrees(dp=2, ep=2)):
+        assert trained(*job)[1] == "peer_memory"  # for the steps that would come next
+
+
 def auto_refuses(device):
     def damaged(window, read, traffic):
         if dist.get_rank() == 3:
@@ -314,8 +320,9 @@ def auto_leaves_a_full_gpu_alone(device):
 
 
 def test_auto(device):
-    refuses = auto_refuses if device.type == "cpu" else auto_leaves_a_full_gpu_alone
-    run_cases(4, device, [(auto_chooses,), (refuses,)])
+    on_a_cpu = [(auto_passes_its_check_under_any_layout,), (auto_refuses,)]
+    more = on_a_cpu if device.type == "cpu" else [(auto_leaves_a_full_gpu_alone,)]
+    run_cases(4, device, [(auto_chooses,), *more])
 
 
 def composes():
