@@ -33,10 +33,10 @@ NAN_THEN_CRASH = """
 import os, sys, torch
 from titan_mxfp8.backends import reference
 
-def combine(rows, row_of, dtype):
+def combine(rows, routing, dtype, *_):
     if torch.initial_seed() == 1:
         os.kill(os.getpid(), 9)
-    return torch.full((len(row_of), rows.shape[1]), torch.nan, dtype=dtype)
+    return torch.full((len(routing.row_TK), rows.shape[1]), torch.nan, dtype=dtype)
 
 if sys.argv[0].endswith("worker.py"):
     reference.combine = combine
