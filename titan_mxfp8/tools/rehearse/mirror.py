@@ -137,6 +137,12 @@ class Mirror(dist.ProcessGroup):
     def _reduce_scatter_base(self, out: Tensor, whole: Tensor, opts: Any = None) -> _Work:  # type: ignore[override]
         return self.reduce_scatter_tensor_coalesced([out], [whole], opts)
 
+    # Their names in newer releases of torch.
+    all_to_all_single = alltoall_base  # type: ignore[assignment]
+    all_gather_single, reduce_scatter_single = _allgather_base, _reduce_scatter_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+
     # These only set a job up, and take no time.
 
     def allgather(self, outs: list[list[Tensor]], own: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
