@@ -173,6 +173,11 @@ class Choices(NamedTuple):
     experts: int
 
 
+def as_striped(x: Tensor) -> Tensor:
+    """From all of gate and then all of up along axis 1, to `STRIPED`."""
+    return x.unflatten(1, (2, -1, BLOCK)).transpose(1, 2).flatten(1, 3)
+
+
 def empty_rows(R: int, C: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return (
         torch.empty(R, C, dtype=E4M3, device=device),

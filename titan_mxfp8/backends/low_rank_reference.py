@@ -5,27 +5,23 @@ routing has slots, `a_RC` holds tokens. Each stack of matrices is contiguous, or
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
 
-import torch
 from torch import Tensor
 
 from ..formats import Routing, TiedRows
-from .reference import dequantize
+from .reference import dequantize, expert_rows, product
 
 
 def _each_expert(a_RC: Tensor | TiedRows, routing: Routing) -> Iterator[tuple[slice, Tensor]]:
     a_RC = dequantize(a_RC) if isinstance(a_RC, tuple) else a_RC
-    offs_E, slot_R, _ = routing
-    assert offs_E is not None
-    for start, end in pairwise([0, *offs_E.tolist()]):
-        group = slice(start, end)
+    slot_R = routing.slot_R
+    assert routing.offs_E is not None
+    for group in expert_rows(routing, a_RC):
         yield group, a_RC[group if slot_R is None else slot_R[group] // routing.top_k]
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
-        return a.bfloat16().float() @ b.bfloat16().float()
+    return product(a.bfloat16().float(), b.bfloat16().float())
 
 
 def matmul(

@@ -210,12 +210,12 @@ def routed(x: TiedRows, routing: Routing, gather: bool) -> Tensor:
     return dequantize(x)
 
 
-def _groups(routing: Routing, rows: Tensor) -> list[slice]:
+def expert_rows(routing: Routing, rows: Tensor) -> list[slice]:
     ends = [len(rows)] if routing.offs_E is None else routing.offs_E.tolist()
     return [slice(start, end) for start, end in pairwise([0, *ends])]
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         return a @ b
 
@@ -231,8 +231,8 @@ def matmul(
 ) -> Tensor:
     left_RC = routed(a_RC, routing, gather)
     out_RN = left_RC.new_zeros(len(left_RC), w_ENC.values.shape[1], dtype=dtype)
-    for group, values, scales in zip(_groups(routing, left_RC), *w_ENC, strict=True):
-        out_RN[group] = _product(left_RC[group], dequantize(Tiles(values, scales)).mT)
+    for group, values, scales in zip(expert_rows(routing, left_RC), *w_ENC, strict=True):
+        out_RN[group] = product(left_RC[group], dequantize(Tiles(values, scales)).mT)
     return out_RN[routing.row_TK[:, 0]] if scatter and routing.row_TK is not None else out_RN
 
 
@@ -250,10 +250,10 @@ def weight_grad(
     accumulate: bool = False,
 ) -> None:
     operands = (routed(a_TN, routing, True), dequantize(b_RC))[:: -1 if flip else 1]
-    for expert, group in enumerate(_groups(routing, operands[0])):
+    for expert, group in enumerate(expert_rows(routing, operands[0])):
         padding = (0, (group.start - group.stop) % BLOCK)
         left, right = (dequantize(quantize(F.pad(x[group].mT, padding))) for x in operands)
-        joined = _product(left, right.mT).unflatten(0, (-1, len(outs), BLOCK))
+        joined = product(left, right.mT).unflatten(0, (-1, len(outs), BLOCK))
         for out, grad in zip(outs, joined.unbind(1), strict=True):
             (out[expert].add_ if accumulate else out[expert].copy_)(grad.flatten(0, 1))
 
@@ -270,7 +270,7 @@ def _activate(pre_RP: Tensor, routing: Routing, gating: Gating) -> tuple[Tensor,
     """The result before its score, and its slope at each pre-activation: [R, -1, inputs, turn]."""
     pre_RP = pre_RP.float() * _row_scores(routing, gating)[0]
     if gating.bias_EP is not None:
-        for group, bias in zip(_groups(routing, pre_RP), gating.bias_EP, strict=True):
+        for group, bias in zip(expert_rows(routing, pre_RP), gating.bias_EP, strict=True):
             pre_RP[group] += bias
     turn = 1 if gating.layout in (INTERLEAVED, UNGATED) else BLOCK
     inputs = pre_RP.unflatten(1, (-1, gating.inputs, turn)).unbind(2)
@@ -299,7 +299,7 @@ def activate_backward(
         scores_TK = torch.zeros_like(gating.scores_TK)
         scores_TK.view(-1)[routing.slot_R] = terms.sum(1)
     if gating.bias_EP is not None:
-        bias_EP = torch.stack([grad_RP[group].sum(0) for group in _groups(routing, grad_RP)])
+        bias_EP = torch.stack([grad_RP[group].sum(0) for group in expert_rows(routing, grad_RP)])
     cast_RP = rows(grad_RP * before)
     if partners_TD is None:
         return HiddenGrads(cast_RP, None, None, scores_TK, bias_EP)
@@ -330,7 +330,7 @@ def combine(
     for row_T in row_TK.unbind(1):
         out_TD += rows_RD[row_T]
     if bias:
-        out_TD += _product(_bias_shares(routing, bias)[1], bias.values_ED)
+        out_TD += product(_bias_shares(routing, bias)[1], bias.values_ED)
     return out_TD.to(dtype) if into_TD is None else into_TD.copy_(out_TD)
 
 
@@ -338,10 +338,10 @@ def output_bias_grads(grad_TD: Tensor | TiedRows, routing: Routing, bias: Output
     chosen_TKE, shares_TE = _bias_shares(routing, bias)
     grad_TD = dequantize(grad_TD) if isinstance(grad_TD, TiedRows) else grad_TD.float()
     has_rows_T = chosen_TKE.flatten(1).any(1)  # or its gradient was not fetched
-    grad_ED = _product(shares_TE[has_rows_T].mT, grad_TD[has_rows_T])
+    grad_ED = product(shares_TE[has_rows_T].mT, grad_TD[has_rows_T])
     if bias.scores_TK is None:
         return BiasGrads(grad_ED, None)
-    dots_TE = _product(grad_TD, bias.values_ED.mT)
+    dots_TE = product(grad_TD, bias.values_ED.mT)
     return BiasGrads(grad_ED, torch.where(chosen_TKE, dots_TE[:, None], 0.0).sum(2))
 
 

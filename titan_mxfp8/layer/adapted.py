@@ -26,6 +26,7 @@ from .adapter import Adapter
 from .checks import check_experts
 from .experts import Weights
 from .options import Options
+from .passes import fp32
 from .unfused import with_output_bias
 
 _BF16 = torch.bfloat16
@@ -154,9 +155,7 @@ def adapted_experts(
         if gate_up_adapter is not None:
             inner_Rr = on_gate_up.inner(run_on, tokens_TD, slots)
             pre_RP = on_gate_up.outer(run_on, inner_Rr, pre_RP, rows)
-        scores, bias = [
-            x if x is None else arrived(x).float().contiguous() for x in (scores_TK, bias_EP)
-        ]
+        scores, bias = fp32(scores_TK), fp32(bias_EP)
     score_before = options.score_before_experts
     gating = Gating(scores, score_before, options.activation, weights.layout, bias)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat import arrived
-from ..formats import BLOCK, Routing, TiedRows
+from ..formats import Routing, TiedRows, as_striped
 from ..ops.adapters import factor_grad, low_rank, sum_rows
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
@@ -41,9 +41,7 @@ class Adapter(NamedTuple):
 
     def packed(self, striped: bool = False) -> "Adapter":
         """As the GEMMs read it. `striped` deals the halves of N out in turns of 32."""
-        second = self.second
-        if striped:
-            second = second.unflatten(1, (2, -1, BLOCK)).transpose(1, 2).flatten(1, 3)
+        second = as_striped(self.second) if striped else self.second
         return Adapter(self.first.contiguous(), second.contiguous(), self.scale)
 
     def inner(self, run_on: Runner, a_RC: Tensor | TiedRows, routing: Routing) -> Tensor:

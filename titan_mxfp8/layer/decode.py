@@ -56,8 +56,8 @@ def _whole_layer(
 ) -> Tensor:
     """`numbers` count from 0 to R, and `form` is the rest of a `Gating`."""
     routing = Routing(numbers[1:], numbers[:-1], numbers[:-1].view(scores_TK.shape))
-    bias_RP, bias_RD = [bias if bias is None else bias.float().contiguous() for bias in biases]
-    gating = Gating(scores_TK.float().contiguous(), form[0], form[1], form[2], bias_RP)
+    bias_RP, bias_RD = [passes.fp32(bias) for bias in biases]
+    gating = Gating(passes.fp32(scores_TK), form[0], form[1], form[2], bias_RP)
     pre_RP = passes.gate_up(run_on, stages.cast_rows(run_on, x_TD), matrices[0], routing)
     return passes.reply(run_on, pre_RP, routing, gating, matrices[1], bias_RD, x_TD.dtype, None)
 

@@ -20,7 +20,17 @@ from ..exchange.interface import Exchange, InFlight, Terms
 from ..exchange.local import Local
 from ..exchange.peers import Needs
 from ..exchange.planning import plan
-from ..formats import BLOCK, INTERLEAVED, STRIPED, UNGATED, Activation, Gating, Routing, TiedRows
+from ..formats import (
+    BLOCK,
+    INTERLEAVED,
+    STRIPED,
+    UNGATED,
+    Activation,
+    Gating,
+    Routing,
+    TiedRows,
+    as_striped,
+)
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
 from ..ops.stages import Factors, Matrix, Storage
@@ -29,6 +39,7 @@ from . import backward, passes
 from .backward import Grads, WeightPass
 from .checks import check_experts, check_group, check_tensor
 from .options import Options
+from .passes import fp32
 
 Work = Callable[[], object] | None  # something else to compute while tokens travel
 
@@ -71,7 +82,7 @@ class Weights(NamedTuple):
         bias_EP = self.gate_up_bias
         if bias_EP is None or self.layout != STRIPED:
             return bias_EP
-        return bias_EP.unflatten(1, (2, -1, BLOCK)).transpose(1, 2).flatten(1)
+        return as_striped(bias_EP)
 
 
 class _Saved(NamedTuple):
@@ -99,10 +110,6 @@ class _Call(NamedTuple):
 def _runner(backend: str, exchange: Exchange, x: Tensor) -> Runner:
     """Padded rows are too large for an op-level checkpoint to keep, so it is shown no op."""
     return select(x.device, backend) if exchange.is_padded else runner(backend, x)
-
-
-def _fp32(x: Tensor | None) -> Tensor | None:
-    return None if x is None else arrived(x).float().contiguous()
 
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
@@ -157,14 +164,14 @@ def _start(
         else:
             w_gate_up, saved_gate_up = gate_up.cast(run_on, keeps_gate_up)
         w_down, saved_down = down.cast(run_on, True) if keeps_down else (None, down.matrix())
-        arrive = exchange.dispatch(rows_TD, _fp32(scores_TK))
+        arrive = exchange.dispatch(rows_TD, fp32(scores_TK))
     _beside(arrive, meanwhile)
     received_VD, scores_VK, ids_VK, R = arrive()
     with torch.no_grad():
         R, score_before = options.num_rows if R is None else R, options.score_before_experts
         tokens_VD, routing, pre_RP = passes.receive(run_on, received_VD, ids_VK, E, R, w_gate_up)
-        gating = Gating(scores_VK, score_before, options.activation, weights.layout, _fp32(bias_EP))
-        bias_ED = _fp32(down_bias_ED)
+        gating = Gating(scores_VK, score_before, options.activation, weights.layout, fp32(bias_EP))
+        bias_ED = fp32(down_bias_ED)
 
     saved = _Saved(tokens_VD, pre_RP, routing, gating, saved_gate_up, saved_down, bias_ED)
     call = _Call(backend, exchange, gate_up.sink(), down.sink())

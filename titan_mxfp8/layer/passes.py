@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from ..backends.replay import replayed
+from ..compat import arrived
 from ..formats import Gating, HiddenGrads, OutputBias, Routing, TiedRows, TiedTiles
 from ..ops import stages
 from ..ops.library import Runner
 from ..ops.stages import Matrix
 from .product import tied
+
+
+def fp32(x: Tensor | None) -> Tensor | None:
+    """Scores or a bias, as the kernels read them."""
+    return None if x is None else arrived(x).float().contiguous()
 
 
 def _cast(run_on: Runner, weight: Matrix | TiedTiles) -> TiedTiles:

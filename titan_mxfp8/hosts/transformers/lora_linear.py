@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ...compat import apply
+from ...compat import apply, hooks_of
 from ...layer.backward import refuse_second_order
 
 
@@ -49,9 +49,8 @@ class _Adapted(torch.autograd.Function):
 
 def _is_plain(linear: Any) -> bool:
     """Whether its parameters say all that a call would do. Sharding and offloading add hooks."""
-    if linear._forward_pre_hooks or linear._forward_hooks or "forward" in linear.__dict__:
-        return False
-    return type(linear) is nn.Linear and not (linear._backward_pre_hooks or linear._backward_hooks)
+    is_linear = type(linear) is nn.Linear and "forward" not in linear.__dict__
+    return is_linear and not any(hooks_of(linear))
 
 
 def _is_frozen_bf16(x: Tensor, weight: Any, bias: Any) -> bool:
