@@ -130,6 +130,14 @@ def _prepared(shape: tuple[Any, ...], offsets: tuple[int, ...], arguments: Any) 
     return enqueue
 
 
+def capture_id() -> int | None:
+    """That of the CUDA graph which the current stream records. No event may cross its bounds."""
+    if not torch.cuda.is_current_stream_capturing():
+        return None
+    status, _, number, *_ = driver.cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream)
+    return int(checked((status, number)))
+
+
 @cache
 def stream_counters(index: int, stream: int) -> int:
     """The address of two int32 zeros for the kernels of one stream, which leave them so.
