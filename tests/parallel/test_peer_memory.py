@@ -157,6 +157,24 @@ def a_graph_replays_with_new_routing(device):
         peers.close(dist.group.WORLD)  # the next call opens another window
 
 
+def a_graph_and_what_follows_it_start_with_a_barrier(device):
+    across, inputs = by_peers(most_tokens=32), my_inputs(device)
+    peers.close(dist.group.WORLD)
+    across(*inputs)
+
+    def barriers(capture):
+        """In two layers' forward passes, which have four transfers."""
+        with (
+            mock.patch.object(Window, "_capture", return_value=capture),
+            mock.patch.object(Window, "_meet", autospec=True, side_effect=Window._meet) as meet,
+        ):
+            across(across(*inputs), *inputs[1:])
+        return meet.call_count
+
+    assert list(map(barriers, [None, 1, 1, 2, None, None])) == [4, 5, 4, 5, 8, 8]
+    peers.close(dist.group.WORLD)
+
+
 def refusals(device):
     x, scores, ids, *weights = inputs = my_inputs(device)
     odd = [x, scores[:, :1], ids[:, :1], *weights]
@@ -184,6 +202,7 @@ def test_on_four_ranks(device):
         (no_padded_rows_are_kept,),
         (each_checkpointing,),
         *[(no_host_sync, most) for most in (None, 64)],
+        (a_graph_and_what_follows_it_start_with_a_barrier,),
         *[(a_graph_replays_with_new_routing,), (too_large,)] * on_gpu,
         (refusals,),
     ]

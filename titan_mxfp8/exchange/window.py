@@ -4,6 +4,10 @@ A window has one outbox for each kind of transfer. A transfer is always the same
 its own outbox, all meet at a barrier, and each reads the others' on a stream of its own. A rank
 reaches a barrier only after its earlier reads. So an outbox may be written again once any later
 barrier has passed, which is nearly always that of another outbox's transfer.
+
+A CUDA graph cannot know what ran before it, so it starts with a barrier. Nor does the host see a
+replay, so from a window's first capture on, each eager transfer does too. The ranks' barriers pair
+up only if they all capture, replay and run eagerly at the same points.
 """
 
 import socket
@@ -84,6 +88,7 @@ class Window:
         # Of high priority, or a GEMM's waiting blocks would take each SM that it might get.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._last: int | None = None  # the outbox that peers may still be reading
+        self._graph: int | None = None  # the latest capture, outside which `_last` says nothing
 
     # What a stand-in replaces
 
@@ -122,9 +127,12 @@ class Window:
     def _table(self, each: list[Tensor]) -> list[tuple[int, int]]:
         return list(zip([x.data_ptr() for x in each], self._seats(len(each)), strict=True))
 
-    def _is_capturing(self) -> bool:
-        """A graph cannot know which transfers come before and after it."""
-        return self._stream is not None and torch.cuda.is_current_stream_capturing()
+    def _capture(self) -> int | None:
+        if self._stream is None or not torch.cuda.is_current_stream_capturing():
+            return None
+        from ..backends.driver import capture_id  # only CUDA builds of torch can import it
+
+        return capture_id()
 
     def _meet(self, then: Callable[[], None]) -> Any:
         """The caller's stream waits for the barrier, and not for `then`, whose event it gets."""
@@ -144,23 +152,18 @@ class Window:
 
     def claim(self, outbox: int) -> None:
         """Comes before each write to this rank's outbox."""
-        if self._last == outbox or self._is_capturing():
+        graph = self._capture()
+        if self._last == outbox or self._graph != graph:
             self._meet(lambda: None)
+            self._last = None
+        if graph is not None:
+            self._graph = graph
+            _in_graphs.add(self)
 
     def share(self, outbox: int, read: Callable[[], None], traffic: Traffic) -> Callable[[], None]:
         """Comes after the write. Returns the wait for `read`, whose tensors must outlive it."""
-        is_capturing = self._is_capturing()
-
-        def then() -> None:
-            self._read(read, traffic)
-            if is_capturing:
-                self._barrier()
-
-        done = self._meet(then)
-        if is_capturing:
-            _in_graphs.add(self)
-        else:
-            self._last = outbox
+        done = self._meet(lambda: self._read(read, traffic))
+        self._last = outbox
         return (lambda: None) if done is None else done.wait
 
 
