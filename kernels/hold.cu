@@ -1,5 +1,5 @@
 // Stands for a collective in a rehearsal: each block holds its SM until `nanoseconds` after
-// `start`. A launch for no time sets `start`.
+// `start`. With START it only sets that. TOKENS only names the kernel, for a profile.
 #include "mx.cuh"
 
 __device__ inline i64 now() {
@@ -8,9 +8,10 @@ __device__ inline i64 now() {
   return time;
 }
 
+template <bool TOKENS, bool START>
 __global__ void __launch_bounds__(1024) hold(i64* start, i64 nanoseconds) {
   if (threadIdx.x == 0) {
-    if (!nanoseconds) *start = now();
+    if (START) *start = now();
     for (i64 end = *start + nanoseconds; now() < end;) __nanosleep(500);
   }
   __syncthreads();

@@ -16,6 +16,9 @@ class Training:
     mixed_precision_reduce: Literal["float32", "bfloat16"] = "float32"
     """The type in which FSDP reduces gradients. TorchTitan serves both, but declares the first."""
 
+    cuda_graph: bool = False
+    """Replay the forward and backward pass as a CUDA graph, so that no Python runs in them."""
+
 
 @dataclass
 class Data:

@@ -51,7 +51,7 @@ GEMMS = [
 BLOCKED = [*instances("blocked_scales", BOOLS), "blocked_transpose", "clear_tail"]
 PEERS = ["fetch_rows", *instances("fetch_sums", FLOATS)]
 KERNELS = {
-    "sm_90a": [*common(BOOLS), "transpose", "hold", *PEERS, *GEMMS, *BLOCKED],
+    "sm_90a": [*common(BOOLS), "transpose", "hold<true, false>", *PEERS, *GEMMS, *BLOCKED],
     "sm_100": [*common(["false"]), *BLOCKED],
     "sm_103": [*common(["false"]), *BLOCKED],
 }

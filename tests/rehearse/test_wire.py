@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from titan_mxfp8.tools.rehearse import mirror
-from titan_mxfp8.tools.rehearse.breakdown import HOST, WIRE, Kernel, split
+from titan_mxfp8.tools.rehearse.breakdown import HOST, WIRE, Kernel, exposed_tokens_ms, split
 from titan_mxfp8.tools.rehearse.wire import LATENCY, Wire, holding_sms
 
 
@@ -30,7 +30,7 @@ def test_the_slower_link_sets_the_time():
 
 def test_only_the_wire_that_nothing_hides_counts():
     kernels = [
-        Kernel("hold(long long*, long long)", 0, 10),
+        Kernel("void hold<false, false>(long long*, long long)", 0, 10),
         Kernel("void grouped_gemm<(Mode)0, true, bf16>(TensorMap)", 2, 5),
         Kernel("void combine<bf16>(bf16 const*)", 6, 2),
         Kernel("nvjet_tst_128x256", 15, 1),
@@ -38,6 +38,18 @@ def test_only_the_wire_that_nothing_hides_counts():
     parts = {kind: ms for kind, ms in split(kernels, 14).items() if ms}
     ours = {"MXFP8 GEMMs": 4.5, "other MXFP8 kernels": 1.5}
     assert parts == {**ours, "other GEMMs": 1, WIRE: 4, HOST: 3}
+
+
+def test_tokens_are_exposed_while_only_transfers_run():
+    kernels = [
+        Kernel("void hold<true, true>(long long*, long long)", 1, 0.5),  # tokens, from 1 to 9
+        Kernel("void fetch_sums<bf16>(Outbox const*)", 2, 3),
+        Kernel("void hold<true, false>(long long*, long long)", 5, 4),
+        Kernel("void grouped_gemm<(Mode)0, true, bf16>(TensorMap)", 0, 3),
+        Kernel("void combine<bf16>(bf16 const*)", 7, 0.5),
+        Kernel("void hold<false, false>(long long*, long long)", 8, 12),  # a gather's
+    ]
+    assert exposed_tokens_ms(kernels) == 5.5
 
 
 def milliseconds(cuda, rate, work_seconds):

@@ -1,7 +1,8 @@
 """`mxfp8.exchange` in a TorchTitan job, which knows its largest batch and when a step ends."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,13 +13,13 @@ from torchtitan.protocols.train_spec import get_train_spec
 from titan_mxfp8.exchange import peers
 from titan_mxfp8.exchange.window import NoPeerMemory, first_reason
 from titan_mxfp8.hosts.titan import data
+from titan_mxfp8.hosts.titan.graphs import wants_graphs
 from titan_mxfp8.hosts.titan.moe import MXFP8GptOssExperts, MXFP8MoE
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.nn.trial import Layer, check_peer_memory
 
 logger = logging.getLogger(__name__)
 LAPS = 2  # steps with each exchange, of which the faster counts
-STEPS = 1 + 2 * LAPS  # until "auto" has chosen. The first compiles.
 
 
 def _most_tokens(job: JobConfig, dims: ParallelDims) -> int | None:
@@ -44,6 +45,16 @@ def _why_no_trial(job: JobConfig, dims: ParallelDims) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def _peer_laps(job: JobConfig) -> int:
+    """A graph is replayed only after an eager step and a captured one."""
+    return LAPS + wants_graphs(job)
+
+
+def steps_to_choose(job: JobConfig) -> int:
+    """The most that "auto" takes. The first compiles."""
+    return 1 + LAPS + _peer_laps(job)
+
+
 class ExchangeChoice:
     """Both exchanges give the same bits, so "auto" can time each on the job's own first steps."""
 
@@ -62,26 +73,29 @@ class ExchangeChoice:
     def _choose(self) -> Iterator[None]:
         """Each `yield` waits for the end of the next step."""
         if reason := _why_no_trial(self.job, self.dims):
-            return _say(f"by all-to-all: {reason}")
+            return self._decline(reason)
         experts = self.moes[0].experts
         group, device = experts.ep_mesh.get_group(), self.moes[0].tokens_per_expert.device
-        theirs = yield from _step_ms(device)
-        try:  # by now the allocator knows what a step needs, with the optimizer's state
-            check_peer_memory(self._layer(group.size()), experts.options, group, device)
-        except NoPeerMemory as refusal:
-            reason = refusal.reason
-        if reason := first_reason(reason, None):
+        if reason := _refusal(peers.check, group, device, experts.options.backend):
+            return self._decline(reason)
+        theirs = yield from _step_ms(device, LAPS)
+        # By now the allocator knows what a step needs, with the optimizer's state.
+        layer = self._layer(group.size())
+        if reason := _refusal(check_peer_memory, layer, experts.options, group, device):
             peers.close(group)
-            return _say(f"by all-to-all: {reason}")
+            return self._decline(reason)
 
         self._set(exchange="peer_memory")
-        ours = yield from _step_ms(device)
+        ours = yield from _step_ms(device, _peer_laps(self.job))
         times = f"a step takes {ours:.0f} ms through peer memory, and {theirs:.0f} ms by all-to-all"
         if ours < theirs:
             return _say(f"through peer memory: {times}")
         self._set(exchange="all_to_all")
         peers.close(group)
-        return _say(f"by all-to-all: {times}")
+        return self._decline(times)
+
+    def _decline(self, reason: str) -> None:
+        _say(f"by all-to-all{', and so with no CUDA graph' * wants_graphs(self.job)}: {reason}")
 
     def _layer(self, ranks: int) -> Layer:
         experts, checkpointing = self.moes[0].experts, self.job.activation_checkpoint
@@ -94,14 +108,23 @@ class ExchangeChoice:
         return Layer(*sizes, is_biased, not_recomputed=0 if recomputes_all else len(self.moes))
 
 
+def _refusal(check: Callable[..., None], *arguments: Any) -> str | None:
+    """The first of any group in the job. A collective."""
+    try:
+        check(*arguments)
+    except NoPeerMemory as refusal:
+        return first_reason(refusal.reason, None)
+    return first_reason(None, None)
+
+
 def _say(choice: str) -> None:
     logger.info(f"MXFP8 exchanges tokens {choice}")
 
 
-def _step_ms(device: torch.device) -> Generator[None, None, float]:
+def _step_ms(device: torch.device, laps: int) -> Generator[None, None, float]:
     """Of the next steps. All ranks get the same figure."""
     stopwatch = Stopwatch(device)
-    for _ in range(LAPS):
+    for _ in range(laps):
         yield
         stopwatch.lap()
     fastest = torch.tensor(min(stopwatch.milliseconds()), device=device)

@@ -16,6 +16,7 @@ from torchtitan.train import Trainer
 from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.balance import balance
 from titan_mxfp8.hosts.titan.checkpoints import Checkpointer, check_settings
+from titan_mxfp8.hosts.titan.graphs import use_graphs, wants_graphs
 from titan_mxfp8.hosts.titan.lookahead import load_batches_on_a_side_stream
 from titan_mxfp8.hosts.titan.model_args import model_args_of
 
@@ -38,14 +39,16 @@ def _extend(trainer_class: type[Trainer]) -> None:
             logger.warning('MXFP8 is off and [mxfp8] has no effect: no converter is "mxfp8".')
         build(trainer, job_config)
         balance(trainer)
-        # Another trainer's step may compute before its batches are loaded, or between them.
-        is_stock = type(trainer).train_step is stock_step
-        if is_on and is_stock and trainer.device.type == "cuda":
-            load_batches_on_a_side_stream(trainer)
         if type(trainer.checkpointer) is CheckpointManager:
             Checkpointer.install(trainer)
             if dist.get_backend() != "fake":  # whose collectives leave any bits
                 _stop_at_nan(trainer)
+        if wants_graphs(job_config):
+            use_graphs(trainer)
+        # Another trainer's step may compute before its batches are loaded, or between them.
+        is_stock = type(trainer).train_step is stock_step
+        if is_on and is_stock and trainer.device.type == "cuda":
+            load_batches_on_a_side_stream(trainer)
 
     trainer_class.__init__ = __init__
     trainer_class.train_spec = _SpecOfTheJob()

@@ -15,6 +15,7 @@ from torchtitan.protocols.train_spec import get_train_spec
 from torchtitan.tools.logging import init_logger, logger
 
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.exchange.window import unfit
 from titan_mxfp8.hosts.titan import exchange
 from titan_mxfp8.hosts.titan.model_args import model_args_of
 from titan_mxfp8.hosts.titan.moe import Experts
@@ -107,6 +108,7 @@ def rehearse(job: Job, arm: str) -> dict[str, Any]:
         say("building the model")
         try:
             measured = _measure(build_trainer(config, Rehearsal), sent, say)
+            measured["tokens_ms"] = job.wire.milliseconds_on_links(measured["bytes"]["all_to_all"])
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -126,6 +128,13 @@ def _step_times(step: Callable[[], None], device: torch.device) -> list[float]:
     return stopwatch.milliseconds()
 
 
+def _per_step(sent: mirror.Bytes, steps: int) -> mirror.Bytes:
+    return {
+        kind: {link: round(size / steps) for link, size in by_link.items()}
+        for kind, by_link in sent.items()
+    }
+
+
 def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None]) -> dict[str, Any]:
     batches, on_gpu = trainer.batch_generator(trainer.dataloader), trainer.device.type == "cuda"
 
@@ -134,8 +143,10 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
         trainer.train_step(batches)
 
     experts = [m for m in trainer.model_parts[0].modules() if isinstance(m, Experts) and m.ep_mesh]
-    chooses = experts and trainer.job_config.mxfp8.exchange == "auto"
-    for index in range(exchange.STEPS if chooses else WARM_UP):
+    options = trainer.job_config.mxfp8
+    mesh = experts[0].ep_mesh if experts and options.exchange == "auto" else None
+    chooses = mesh and not unfit(mesh.get_group(), trainer.device, options.backend)
+    for index in range(exchange.steps_to_choose(trainer.job_config) if chooses else WARM_UP):
         if index < WARM_UP:
             say("warming up" if index else "the first step, which compiles")
         step()
@@ -154,18 +165,22 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
         "reserved_gib": peak.max_reserved_gib,
         "room_gib": memory.device_capacity_gib - RESERVED_GIB,
         "fits": peak.max_active_gib <= memory.device_capacity_gib - RESERVED_GIB,
-        "bytes": {
-            kind: {link: round(size / len(times)) for link, size in by_link.items()}
-            for kind, by_link in sent.items()
-        },
+        "bytes": _per_step(sent, len(times)),
         "steps_ms": times,
         "exchange": experts[0].options.exchange if experts else None,
+        "cuda_graph": hasattr(trainer, "graphs") and bool(trainer.graphs.graphs),
     }
     if on_gpu:
         say("profiling")
         kernels = breakdown.kernels_of(step)
         result["split_ms"] = breakdown.split(kernels, step_ms)
         result["kernels_ms"] = breakdown.by_name(kernels)
+        result["exposed_tokens_ms"] = breakdown.exposed_tokens_ms(kernels)
+    if result["cuda_graph"]:  # the mirror does not hear a replay's collectives
+        trainer.graphs.release()
+        sent.update(mirror.no_bytes())
+        step()
+        result["bytes"] = _per_step(sent, 1)
     # A GPU multiplies NaN faster than numbers, since it draws less power.
     if not all(
         getattr(p, "to_local", p.detach)().isfinite().all()

@@ -17,7 +17,7 @@ from titan_mxfp8.resources import folder
 WIRE, HOST = "waiting for the wire", "waiting for the host"
 _OURS = "|".join(path.stem for path in folder("kernels").glob("*.cu"))
 _PATTERNS = {  # the first that matches a kernel's name gives its kind
-    WIRE: r"^hold\(",
+    WIRE: r"^void hold<",
     "the mirror's copies": "BitwiseXor",
     "MXFP8 GEMMs": r"^void grouped_gemm<",
     "other MXFP8 kernels": rf"^(void )?({_OURS})[<(]",
@@ -26,6 +26,7 @@ _PATTERNS = {  # the first that matches a kernel's name gives its kind
     "optimizer and FSDP": "multi_tensor|chunk_cat|split_with_sizes",
     "other kernels": "",
 }
+_TRANSFERS = re.compile(r"^void hold<|^(void )?fetch_|BitwiseXor")
 KINDS = [*list(_PATTERNS)[1:], WIRE, HOST]
 
 
@@ -69,6 +70,26 @@ def split(kernels: Iterable[Kernel], step_ms: float) -> dict[str, float]:
     total = sum(parts.values())
     parts[HOST] = max(step_ms - total, 0.0)
     return {kind: ms * step_ms / max(total, step_ms) for kind, ms in parts.items()}
+
+
+def exposed_tokens_ms(kernels: Iterable[Kernel]) -> float:
+    """The time in which tokens are on the wire and nothing is computed.
+
+    A transfer lasts from its clock's start to the end of its hold. The copies are a part of it.
+    """
+    edges, began = [], 0.0
+    for name, start, ms in sorted(kernels, key=lambda kernel: kernel.start_ms):
+        if name.startswith("void hold<true, true>"):
+            began = start
+        elif name.startswith("void hold<true, false>"):
+            edges += [(began, 1, 0), (start + ms, -1, 0)]
+        elif not _TRANSFERS.search(name):
+            edges += [(start, 0, 1), (start + ms, 0, -1)]
+    exposed, now, travelling, computing = 0.0, 0.0, 0, 0
+    for time, travels, computes in sorted(edges):
+        exposed += (time - now) * (travelling > 0 and not computing)
+        now, travelling, computing = time, travelling + travels, computing + computes
+    return exposed
 
 
 def by_name(kernels: Iterable[Kernel], most: int = 50) -> dict[str, float]:

@@ -79,6 +79,7 @@ class Mirror(dist.ProcessGroup):
         self.ring = wire.ring(ranks[0], ranks, 1)  # for each byte of a shard
         self.stream = torch.cuda.Stream() if torch.cuda.is_available() else None
         self.last: torch.cuda.Event | None = None
+        self.capture: int | None = None  # the graph in which `last` was recorded
 
     def _run(
         self, loads: dict[str, Load], tensors: Sequence[Tensor], move: Callable[[], Any], opts: Any
@@ -90,15 +91,18 @@ class Mirror(dist.ProcessGroup):
         if not seconds or self.stream is None or not tensors[0].is_cuda:
             move()
             return _Work(tensors, None)
+        from titan_mxfp8.backends.driver import capture_id  # only CUDA builds of torch have it
+
         # As with NCCL, a blocking call takes the caller's stream, and a group does one at a time.
         stream = current = torch.cuda.current_stream()
         if getattr(opts, "asyncOp", True):
             (stream := self.stream).wait_stream(current)
-        if self.last is not None:
+        if self.last is not None and self.capture == capture_id():
             stream.wait_event(self.last)
-        with torch.cuda.stream(stream), holding_sms(tensors[0].device, seconds):
+        holding = holding_sms(tensors[0].device, seconds, tokens="all_to_all" in loads)
+        with torch.cuda.stream(stream), holding:
             move()
-        self.last = stream.record_event()
+        self.last, self.capture = stream.record_event(), capture_id()
         return _Work(tensors, self.last)
 
     def _around(self, shard_bytes: float) -> Load:

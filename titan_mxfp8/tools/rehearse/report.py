@@ -32,6 +32,9 @@ def as_text(arms: dict[str, Result], gpus: int, wire: Wire) -> str:
             rows.append(row(f"GB sent: {kind}, {link}", lambda r: r["bytes"][kind][link] / 1e9))  # noqa: B023
     for part in next(iter(ran.values()), {}).get("split_ms", ()):
         rows.append(row(f"ms: {part}", lambda result: result["split_ms"][part]))  # noqa: B023
+    if device != "CPU" and any(result["tokens_ms"] for result in ran.values()):
+        rows.append(row("tokens on the wire, ms", lambda result: result["tokens_ms"]))
+        rows.append(row("of which exposed", lambda result: result["exposed_tokens_ms"]))
 
     lines = [
         f"One rank of {gpus}, on {device}. Every peer mirrors it, and the routing is even.",
@@ -49,6 +52,7 @@ def _verdict(result: Result) -> str:
         state = "ran out of memory"
     else:
         state = f"{'fits' if result['fits'] else 'does not fit'} in {result['room_gib']:.0f} GiB"
+    state += ", as a CUDA graph" * result.get("cuda_graph", False)
     return f"{state}." + f" Try: {'; '.join(result['to_fit'])}." * (not result["fits"])
 
 

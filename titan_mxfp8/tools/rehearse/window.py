@@ -8,7 +8,7 @@ from torch import Tensor
 
 from titan_mxfp8.exchange.window import Traffic, Window, refuse_together, unfit
 
-from .wire import hold_sms, start_clock
+from .wire import Clock
 
 
 class MirroredWindow(Window):
@@ -27,7 +27,7 @@ class MirroredWindow(Window):
         return range(ranks)
 
     def _barrier(self) -> None:
-        self.start = start_clock(self.device)
+        self.clock = Clock(self.device, tokens=True)
 
     def _read(self, read: Callable[[], None], traffic: Traffic) -> None:
         from titan_mxfp8.backends.cuda_peers import SMS  # only CUDA builds of torch can import it
@@ -36,9 +36,9 @@ class MirroredWindow(Window):
         # Counting the rows is a host sync, which the real exchange lacks. Routing is even, so the
         # count of the first, second, fourth... transfer stands for those in between.
         self.transfers += 1
-        if self.transfers.bit_count() == 1:
+        if self.transfers.bit_count() == 1 and not torch.cuda.is_current_stream_capturing():
             self.rows_per_token = (traffic.rank_TK > 0).sum().item() / len(traffic.rank_TK)
         size = self.rows_per_token * len(traffic.rank_TK) * traffic.row_bytes
         self.sent["all_to_all"]["nvlink"] += size
         if seconds := self.wire.seconds({"nvlink": size}):
-            hold_sms(self.start, seconds, SMS)
+            self.clock.hold_sms(seconds, SMS)

@@ -42,34 +42,40 @@ class Wire(NamedTuple):
         times = [LATENCY[k] + size / getattr(self, k) / 1e9 for k, size in load.items() if size]
         return max(times, default=0.0) if self.takes_time else 0.0
 
-
-def start_clock(device: "torch.device") -> "torch.Tensor":
-    """The GPU's time when the current stream gets here."""
-    import torch
-
-    start = torch.empty((), dtype=torch.int64, device=device)
-    _hold(start, 0, 1, 32)
-    return start
+    def milliseconds_on_links(self, load: Load) -> float:
+        """Of each link in turn, with no latency."""
+        return sum(size / getattr(self, k) / 1e6 for k, size in load.items()) * self.takes_time
 
 
-def hold_sms(start: "torch.Tensor", seconds: float, sms: int = SMS) -> None:
-    """The current stream holds whole SMs until `seconds` after `start`."""
-    import torch
+class Clock:
+    """It starts when the current stream gets here, for a transfer of `tokens` or of others."""
 
-    whole_sm = torch.cuda.get_device_properties(start.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
-    _hold(start, max(round(seconds * 1e9), 1), sms, 1024, whole_sm)
+    def __init__(self, device: "torch.device", tokens: bool) -> None:
+        import torch
 
+        self.start, self.tokens = torch.empty((), dtype=torch.int64, device=device), tokens
+        self._launch(0, 1, 32)
 
-def _hold(start: "torch.Tensor", nanoseconds: int, *shape: int) -> None:
-    from titan_mxfp8.backends import structs
-    from titan_mxfp8.backends.driver import launch  # only CUDA builds of torch can import it
+    def hold_sms(self, seconds: float, sms: int = SMS) -> None:
+        """The current stream holds whole SMs until `seconds` after the start."""
+        import torch
 
-    launch(structs.hold(start=start.data_ptr(), nanoseconds=nanoseconds), (), start.device, *shape)
+        whole_sm = torch.cuda.get_device_properties(self.start.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self._launch(max(round(seconds * 1e9), 1), sms, 1024, whole_sm)
+
+    def _launch(self, nanoseconds: int, *shape: int) -> None:
+        from titan_mxfp8.backends import structs
+        from titan_mxfp8.backends.driver import launch  # only CUDA builds of torch can import it
+
+        arguments = structs.hold(start=self.start.data_ptr(), nanoseconds=nanoseconds)
+        launch(arguments, (self.tokens, not nanoseconds), self.start.device, *shape)
 
 
 @contextmanager
-def holding_sms(device: "torch.device", seconds: float, sms: int = SMS) -> Iterator[None]:
+def holding_sms(
+    device: "torch.device", seconds: float, sms: int = SMS, tokens: bool = False
+) -> Iterator[None]:
     """`hold_sms`, from when the stream began the block's work."""
-    start = start_clock(device)
+    clock = Clock(device, tokens)
     yield
-    hold_sms(start, seconds, sms)
+    clock.hold_sms(seconds, sms)
