@@ -44,6 +44,8 @@ class JobConfig:
     router: Router = field(default_factory=Router)
     model_args: dict[str, Any] = field(default_factory=dict)
     """Edits to any field of the flavor."""
+    bf16: dict[str, Any] = field(default_factory=dict)
+    """How a run with the converter left out saves the memory that it lacks."""
 
 
 register()

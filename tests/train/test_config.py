@@ -68,6 +68,15 @@ def test_overrides(words, section, key, value):
     assert getattr(getattr(load_config("demo", words.split()), section), key) == value
 
 
+def test_the_bf16_section_is_for_that_arm_and_yields_to_the_command_line(tmp_path):
+    key = "activation_checkpoint.mode"
+    config = load_text(tmp_path, f'[activation_checkpoint]\nmode = "none"\n[bf16]\n{key} = "full"')
+    assert config.activation_checkpoint.mode == "none"
+    for words, mode in (([], "full"), ([f"--{key}", "selective"], "selective")):
+        config = load_config(tmp_path / "run.toml", words, bf16=True)
+        assert config.activation_checkpoint.mode == mode
+
+
 def test_bf16_removes_only_the_mxfp8_converters():
     names = "--model.converters=mxfp8,quantize.linear.float8,quantize.grouped_mm.mx"
     assert load_config("demo", [names], bf16=True).model.converters == ["quantize.linear.float8"]
@@ -83,6 +92,9 @@ def test_bf16_removes_only_the_mxfp8_converters():
         ("training = 3", r"training is 3, but must be a \[section\]"),
         ('[mxfp8]\nlinears = "false"', 'mxfp8.linears is "false", but must be true or false'),
         ('[mxfp8]\nexclude = "layers.1"', "mxfp8.exclude is .*must be a list"),
+        ("[bf16]\noptimizer.lr = 1", "bf16.optimizer.lr cannot be set"),
+        ('[bf16]\nparallelism = "never"', "bf16.parallelism cannot be set"),
+        ("[bf16]\nactivation_checkpoint.mode = 1", "bf16.activation_checkpoint.mode is 1, but"),
         ('[mxfp8]\ndispatch = "fp4"', 'dispatch is "fp4", but must be one of "mxfp8", "bf16"'),
         ("[training]\nsteps = true", "training.steps is true, but must be a whole number"),
         ("[training]\nsteps = 0", "training.steps is 0, but must be above 0"),

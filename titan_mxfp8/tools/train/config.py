@@ -6,7 +6,7 @@ TorchTitan's own reader checks no value: it takes "false" for true.
 import ast
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -22,6 +22,11 @@ from titan_mxfp8.tools.train.checks import check_values, import_named
 
 PLUGIN = "titan_mxfp8.job_config"
 MXFP8_CONVERTERS = ("mxfp8", *stock_mx.NAMES)
+_SAVE_MEMORY = (
+    "activation_checkpoint.mode",
+    "activation_checkpoint.selective_ac_option",
+    "parallelism.fsdp_reshard_after_forward",
+)
 _OPEN = dict[str, Any]  # a section whose keys are known only later, as those of [model_args]
 
 
@@ -33,7 +38,7 @@ def load_config(
     Args:
         source: a TOML file, or the name of a shipped one, such as "demo".
         overrides: words of a command line: `["--training.steps", "5"]`.
-        bf16: leave the MXFP8 converter out.
+        bf16: leave the MXFP8 converter out, and apply the file's `[bf16]` section.
     """
     path = find_config(source)
     try:
@@ -51,7 +56,9 @@ def load_config(
         for key, text in options.items():
             _override(schema, table, key, text)
         config = edited(schema(), table)
+        in_bf16 = _with_bf16_section(config, options)  # a fault in it shows in either arm
         if bf16:
+            config = in_bf16
             config.model.converters = [
                 name for name in config.model.converters if name not in MXFP8_CONVERTERS
             ]
@@ -62,6 +69,21 @@ def load_config(
     config.job.custom_config_module = config.job.custom_config_module or PLUGIN
     config.model.hf_assets_path = config.model.tokenizer_path or config.model.hf_assets_path
     return config
+
+
+def _with_bf16_section(config: JobConfig, given: Container[str]) -> JobConfig:
+    """The command line has the last word."""
+    table: dict[str, dict[str, Any]] = {}
+    for section, values in config.bf16.items():
+        for name in values if isinstance(values, dict) else [""]:
+            if (key := f"{section}.{name}".rstrip(".")) not in _SAVE_MEMORY:
+                raise UsageError(
+                    f"bf16.{key} cannot be set, since both arms must compute the same. [bf16] "
+                    f"takes {', '.join(_SAVE_MEMORY)}."
+                )
+            if key not in given:
+                table.setdefault(section, {})[name] = values[name]
+    return edited(config, table, "bf16.")
 
 
 def _custom_module(table: dict[str, Any]) -> str:
