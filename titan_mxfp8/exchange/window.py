@@ -138,7 +138,8 @@ class Window:
         """The caller's stream waits for the barrier, and not for `then`, whose event it gets."""
         if (side := self._stream) is None:
             self._barrier()
-            return then()
+            then()
+            return None
         current = torch.cuda.current_stream(side.device)
         side.wait_stream(current)
         torch.cuda.set_stream(side)
