@@ -7,7 +7,8 @@ constexpr int ROWS_AT_ONCE = 2;
 template <class Out, bool BIASED>
 __global__ void __launch_bounds__(256)
     combine(const bf16* __restrict__ rows, const int* __restrict__ row_of, int top_k, Out* out,
-            int tokens, int width, int sparse, const __grid_constant__ OutputBias bias) {
+            int out_stride, int tokens, int width, int sparse,
+            const __grid_constant__ OutputBias bias) {
   RowRun at(width);
   if (at.row >= tokens) return;
   // Two vectors a lane, half a run apart, so that each load is contiguous across the warp.
@@ -49,6 +50,6 @@ __global__ void __launch_bounds__(256)
 #pragma unroll
   for (int half = 0; half < 2; ++half, column += RUN / 2) {
     if (column >= width || !is_wanted) return;
-    store8(out + at.row * width + column, sum[half]);
+    store8(out + at.row * out_stride + column, sum[half]);
   }
 }

@@ -3,22 +3,24 @@
 #include "peers.cuh"
 
 // An outbox holds a bf16 row for each of `ranks * capacity` visitors, and then its scores'
-// gradients, which are zero for another rank's slots. Either result may be null.
+// gradients, which are zero for another rank's slots. `out` starts at `first_column` of rows as
+// wide as the outboxes', and gets so many `columns`. Either result may be null.
 template <class Out>
 __global__ void __launch_bounds__(THREADS, 1)
     fetch_sums(const Outbox* __restrict__ outboxes, int ranks, int capacity,
-               const int* __restrict__ rank_of, int tokens, int top_k, int width,
-               Out* __restrict__ out, float* __restrict__ score_grads) {
+               const int* __restrict__ rank_of, int tokens, int top_k, int width, int first_column,
+               int columns, Out* __restrict__ out, float* __restrict__ score_grads) {
   extern __shared__ const bf16* replies[];  // each rank's, to this rank's first token
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < ranks; rank += THREADS)
-    replies[rank] = outboxes[rank].at<bf16>(0) + outboxes[rank].seat * capacity * width;
+    replies[rank] =
+        outboxes[rank].at<bf16>(0) + outboxes[rank].seat * capacity * width + first_column;
   __syncthreads();
 
   for (int token = first_warp(); out && token < tokens; token += warps()) {
     const int* visited = rank_of + token * top_k;
 #pragma unroll 1
-    for (int column = threadIdx.x % 32 * 8; column < width; column += 32 * 8) {
+    for (int column = threadIdx.x % 32 * 8; column < columns; column += 32 * 8) {
       i64 place = i64(token) * width + column;
       float sum[8] = {};
 #pragma unroll 1

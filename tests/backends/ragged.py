@@ -6,6 +6,7 @@ import titan_mxfp8
 from tests.oracle import layer_inputs, with_grads
 from titan_mxfp8 import Activation
 from titan_mxfp8.backends import hopper
+from titan_mxfp8.exchange import pieces
 from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
 from titan_mxfp8.tools.rehearse import mirror
@@ -55,6 +56,7 @@ def main():
         scales = torch.ones(45, 44, dtype=torch.uint8, device="cuda")
         titan_mxfp8.blocked_scales(scales, offs, along)
 
+    pieces.STEP, pieces.FOR_PEERS = 32, 1
     mirror.join(3, Wire(takes_time=False))
     x, scores, ids, *weights = layer_inputs("cuda", T=650, D=160, H=32, E=6, K=3)
     biases = [weights[2][:2, :size, 0] for size in (64, 160)]

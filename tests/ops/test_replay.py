@@ -20,8 +20,9 @@ from tests.oracle import assert_same, layer_inputs, with_grads
 from titan_mxfp8 import compat, grouped_mm, linear, routed_experts
 from titan_mxfp8.backends import hopper, reference, replay
 from titan_mxfp8.backends.replay import replayed
-from titan_mxfp8.formats import E4M3, Rows, TiedRows
-from titan_mxfp8.layer import backward
+from titan_mxfp8.exchange.interface import Piece
+from titan_mxfp8.formats import E4M3, Gating, Rows, TiedRows
+from titan_mxfp8.layer import backward, passes
 from titan_mxfp8.layer.experts import Weights
 from titan_mxfp8.layer.linear import apply_linear
 from titan_mxfp8.layer.options import Options
@@ -141,6 +142,27 @@ PRODUCTS = {
 def test_products(dry, name):
     function, make = PRODUCTS[name]
     check(dry, partial(trained, function), partial(make, "cpu"))
+
+
+def in_pieces(x, gate, up, down, bias, keeps):
+    piece, gating = Piece((32, 96)), Gating()
+    routing = hopper.route(x.new_zeros(40, 2, dtype=torch.int32), 2)
+    first, second = Weights(gate, up, down).projections(Policy())
+    matrix, (cast, _) = first.cast(hopper, keeps)[1], second.cast(hopper, False)
+    rows = hopper.rows(x)
+    return [
+        passes.down(hopper, rows, routing, gating, cast if keeps else second.matrix(), bias, piece),
+        passes.through_gate_up(hopper, rows, matrix, routing, piece),
+    ]
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_piece_of_a_reply(dry, keeps):
+    def make():
+        weights = [torch.randn(2, *shape) for shape in ((32, 128), (32, 128), (128, 64), (128,))]
+        return [torch.randn(80, 64), *weights, keeps]
+
+    check(dry, partial(replayed(lambda _, *given: in_pieces(*given)), hopper), make)
 
 
 def test_a_split_backward_pass(dry, monkeypatch):

@@ -29,7 +29,7 @@ from tests.parallel.test_dispatch import (
 from tests.titan.test_converter import checkpointing, degrees
 from tests.worlds import losses, run_world, tiny_trainer
 from titan_mxfp8 import Activation
-from titan_mxfp8.exchange import peers, planning
+from titan_mxfp8.exchange import peers, pieces, planning
 from titan_mxfp8.exchange.window import NoPeerMemory, Window
 from titan_mxfp8.hosts.titan import exchange
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
@@ -37,6 +37,7 @@ from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
 from titan_mxfp8.nn import trial
 from titan_mxfp8.ops import stages
+from titan_mxfp8.tools.bench.section import Settings, Shape
 
 
 def by_peers(**options):
@@ -221,7 +222,10 @@ def steps_with_delays(device, steps):
             seconds = alone.random() * 0.003
             torch.cuda._sleep(int(seconds * 1.5e9)) if device == "cuda" else time.sleep(seconds)
 
-    with mock.patch.object(peers.Window, "_read", lambda *given: (lag(), read(*given))):
+    with (
+        mock.patch.object(peers.Window, "_read", lambda *given: (lag(), read(*given))),
+        mock.patch.multiple(pieces, STEP=32, FOR_PEERS=1),
+    ):
         for _ in range(steps):
             index, is_frozen, recomputes = together.randrange(5), *together.choices(BOTH, k=2)
             x, scores, ids, *weights = (t.detach() for t in batches[index])
@@ -275,6 +279,18 @@ def missing(device):
 
 def test_asking_for_it_where_it_is_missing_is_an_error():
     run_cases(2, torch.device("cpu"), [(missing,)])
+
+
+def benched(device):
+    from titan_mxfp8.tools.bench.exchange import run
+
+    with mock.patch.multiple(pieces, STEP=32, FOR_PEERS=1):
+        rows = list(run(Settings(torch.device(device), 0, [Shape("small", 96, 64, 96, 6, 3)])))
+    assert len(rows) == 3 and all(row["ms"] > 0 and row["error"] < 0.03 for row in rows), rows
+
+
+def test_bench_times_it(device):
+    run_cases(2, device, [(share_memory,), (benched,)])
 
 
 def trained(*options):

@@ -327,6 +327,7 @@ def combine(
         row_of=row_TK.data_ptr(),
         top_k=K,
         out=out_TD.data_ptr(),
+        out_stride=out_TD.stride(0),
         tokens=T,
         width=D,
         sparse=into_TD is not None,

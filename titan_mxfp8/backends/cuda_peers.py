@@ -44,8 +44,9 @@ def fetch_sums(
     outboxes: Outboxes,
     shape_VD: tuple[int, int],
     rank_TK: Tensor,
-    out_TD: Tensor | None,
+    out_TN: Tensor | None,
     score_grads_TK: Tensor | None,
+    first_column: int = 0,
 ) -> None:
     (V, D), (T, K), P = shape_VD, rank_TK.shape, len(outboxes.each)
     arguments = structs.fetch_sums(
@@ -56,8 +57,10 @@ def fetch_sums(
         tokens=T,
         top_k=K,
         width=D,
-        out=address(out_TD),
+        first_column=first_column,
+        columns=0 if out_TN is None else out_TN.shape[1],
+        out=address(out_TN),
         score_grads=address(score_grads_TK),
     )
-    dtype = torch.bfloat16 if out_TD is None else out_TD.dtype
+    dtype = torch.bfloat16 if out_TN is None else out_TN.dtype
     launch(arguments, (dtype,), rank_TK.device, SMS, THREADS, shared=8 * P)

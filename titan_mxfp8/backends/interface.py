@@ -120,12 +120,14 @@ class Backend(Protocol):
         outboxes: Outboxes,
         shape_VD: tuple[int, int],
         rank_TK: Tensor,
-        out_TD: Tensor | None,
+        out_TN: Tensor | None,
         score_grads_TK: Tensor | None,
+        first_column: int = 0,
     ) -> None:
         """`combine` over the ranks that `destinations` gave.
 
-        An outbox holds bf16 [V, D] for `out_TD`, and then fp32 [V, K] for `score_grads_TK`.
+        An outbox holds bf16 [V, D], and then fp32 [V, K] for `score_grads_TK`. `out_TN` is N
+        columns of a contiguous [T, D], from `first_column` on.
         """
 
     # Products, and what lies between them
@@ -192,7 +194,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """Sum each token's contiguous bf16 rows in fp32, in slot order, and then its biases.
 
-        In `into_TD`, which is contiguous, a token with no rows may be left as it is.
+        In `into_TD`, whose rows may be strided, a token with no rows may be left as it is.
         """
 
     def output_bias_grads(

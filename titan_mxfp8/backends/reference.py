@@ -167,18 +167,22 @@ def fetch_sums(
     outboxes: Outboxes,
     shape_VD: tuple[int, int],
     rank_TK: Tensor,
-    out_TD: Tensor | None,
+    out_TN: Tensor | None,
     score_grads_TK: Tensor | None,
+    first_column: int = 0,
 ) -> None:
     (V, D), (T, K), P = shape_VD, rank_TK.shape, len(outboxes.each)
     row_TK = (rank_TK * T + torch.arange(T, device=rank_TK.device)[:, None]).clamp_(min=-1)
     seats = outboxes.table_P2[:, 1].tolist()
-    parts = (out_TD, 0, D, torch.bfloat16), (score_grads_TK, 2 * V * D, K, torch.float32)
-    for out, start, width, dtype in parts:
+    for out, start, width, first, dtype in [
+        (out_TN, 0, D, first_column, torch.bfloat16),
+        (score_grads_TK, 2 * V * D, K, 0, torch.float32),
+    ]:
         if out is not None:
             tables = [box[start:].view(dtype)[: V * width] for box in outboxes.each]
             ours = [x.view(P, V // P, width)[s, :T] for x, s in zip(tables, seats, strict=True)]
-            combine(torch.cat(ours), Routing(row_TK=row_TK), out.dtype, into_TD=out)
+            rows_RN = torch.cat(ours).narrow(1, first, out.shape[1])
+            combine(rows_RN, Routing(row_TK=row_TK), out.dtype, into_TD=out)
 
 
 def _copies(*tensors: Tensor) -> list[Tensor]:

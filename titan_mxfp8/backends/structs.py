@@ -239,6 +239,7 @@ class combine:
     row_of: Pointer
     top_k: Int32
     out: Pointer
+    out_stride: Int32
     tokens: Int32
     width: Int32
     sparse: Int32
@@ -285,6 +286,8 @@ class fetch_sums:
     tokens: Int32
     top_k: Int32
     width: Int32
+    first_column: Int32
+    columns: Int32
     out: Pointer
     score_grads: Pointer
 

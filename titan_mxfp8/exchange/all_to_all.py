@@ -1,7 +1,7 @@
 """The exchange by all-to-all. A token goes once to each rank that holds any of its experts.
 
 T tokens, K experts per token, P ranks, D model width, W bytes per row, S rows that this rank
-sends, V rows that it receives.
+sends, V rows that it receives, N columns of a piece.
 """
 
 from __future__ import annotations  # or each call would evaluate those of its inner functions
@@ -14,8 +14,9 @@ from torch import Tensor
 from .. import compat
 from ..backends.interface import Backend
 from ..formats import TiedRows
+from . import pieces
 from .counts import Counts
-from .interface import Exchange, Grads, InFlight, Terms, Visitors
+from .interface import Exchange, Grads, InFlight, Piece, Replies, Terms, Visitors
 from .wire import Load, Wire
 
 
@@ -45,7 +46,7 @@ class AllToAll(Exchange):
         load: Callable[[], Load],
     ) -> None:
         self.backend, self.ids_TK, self.terms = backend, ids_TK, terms
-        self.capacity, self.load = capacity, load
+        self.ranks, self.capacity, self.load = ranks, capacity, load
         _, self.slot_S, self.row_TK = self.routing = backend.route(rank_TK, ranks, capacity)
 
     def _pack(self, wire: Wire, x_TD: Tensor | TiedRows, rows: int) -> Tensor:
@@ -69,7 +70,8 @@ class AllToAll(Exchange):
         self.carrier_TK = self.backend.write_choices(
             scores_TK, self.ids_TK, self.row_TK, E, wire.extras_of(bytes_SW)
         )
-        self.splits, slots = self.load()
+        self.splits, slots, most_tokens = self.load()
+        self.most_rows = most_tokens * min(K, self.ranks)
         bytes_SW = bytes_SW[: sum(self.splits.sends)]
         if self.is_kept:
             receive = compat.start_all_to_all(bytes_SW, *self.splits)
@@ -87,16 +89,42 @@ class AllToAll(Exchange):
         receive = self.splits.start(self._pack(wire, grad_TD, sum(self.splits.sends)))
         return lambda: wire.tokens_of(receive())
 
-    def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
-        receive = self.splits.reverse().start(out_VD)
-        return lambda: self.backend.combine(receive(), self.routing, dtype)
+    def summed(self, replies_VN: Tensor) -> Tensor:
+        """A relay's `combine` of one piece, which it needs at once."""
+        receive = self.splits.reverse().start(replies_VN)
+        return self.backend.combine(receive(), self.routing, replies_VN.dtype)
+
+    def combine_in(
+        self, cuts: pieces.Pieces, replies: Replies, dtype: torch.dtype
+    ) -> InFlight[Tensor]:
+        back = self.splits.reverse()
+        receives = [back.start(replies(Piece(columns))) for columns in cuts]
+
+        def sums() -> Tensor:
+            out_TD = self.ids_TK.new_empty(len(self.ids_TK), self.terms.model_width, dtype=dtype)
+            for columns, receive in zip(cuts, receives, strict=True):
+                into_TN = pieces.of(out_TD, columns)
+                self.backend.combine(receive(), self.routing, dtype, into_TD=into_TN)
+            return out_TD
+
+        return sums
+
+    def combine(self, replies: Replies, dtype: torch.dtype) -> InFlight[Tensor]:
+        cuts = pieces.for_one_hop(self.most_rows, self.terms.model_width)
+        return self.combine_in(cuts, replies, dtype)
+
+    def combine_scores(self, grad_VK: Tensor) -> InFlight[Tensor]:
+        receive = self.splits.reverse().start(grad_VK)
+        return lambda: receive().gather(0, self.carrier_TK)
 
     def combine_grads(
-        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+        self, replies: Replies | None, grad_VK: Tensor | None, dtype: torch.dtype
     ) -> InFlight[Grads]:
-        scores = None if grad_VK is None else self.splits.reverse().start(grad_VK)
-        tokens = None if grad_VD is None else self.combine(grad_VD, dtype)
-        return lambda: (
-            None if tokens is None else tokens(),
-            None if scores is None else scores().gather(0, self.carrier_TK),
-        )
+        # The weights' gradients hide it whole. The scores go last, since a collective that
+        # waits for another finds no free SM until a GEMM ends.
+        tokens = None if replies is None else self.combine_in(pieces.WHOLE, replies, dtype)
+        return both(tokens, None if grad_VK is None else self.combine_scores(grad_VK))
+
+
+def both(tokens: InFlight[Tensor] | None, scores: InFlight[Tensor] | None) -> InFlight[Grads]:
+    return lambda: [None if arrive is None else arrive() for arrive in (tokens, scores)]

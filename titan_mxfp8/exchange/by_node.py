@@ -16,10 +16,12 @@ from torch import Tensor
 from .. import compat
 from ..backends.interface import Backend
 from ..formats import TiedRows
-from .all_to_all import AllToAll
+from . import pieces
+from .all_to_all import AllToAll, both
 from .counts import Counts
-from .interface import Exchange, Grads, InFlight, Terms, Visitors
-from .wire import Load, Splits
+from .interface import Exchange, Grads, InFlight, Replies, Terms, Visitors
+from .streams import aside
+from .wire import Splits
 
 # A sender counts for both hops. It tells each rank the rows and the slots that will end there. It
 # tells its relays the same of their nodes, and then the rows for each of the node's L ranks.
@@ -47,7 +49,7 @@ class ByNode(Exchange):
         for index in range(L):
             receives[first + index] = sum(theirs[RANK][index::L])
             sends[first + index] = sum(theirs[FAN_OUT + index])
-        load = Load(Splits(receives, sends, group), sum(theirs[RANK + 1]))
+        load = self.counts.load(RANK)._replace(splits=Splits(receives, sends, group))
 
         # `destinations` refuses -1, so those slots go to one more rank, which is then struck out.
         self.is_away_UK = ids_UK < 0
@@ -73,18 +75,20 @@ class ByNode(Exchange):
 
     def dispatch_grad(self, grad_TD: Tensor) -> InFlight[Tensor | TiedRows]:
         arrive = self.across.dispatch_grad(grad_TD)
-        return lambda: self.within.dispatch_grad(arrive())()
+        # Both hops run beside what a checkpoint recomputes.
+        return aside(lambda: self.within.dispatch_grad(arrive())(), grad_TD.device)
 
-    def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
-        out_UD = self.within.combine(out_VD, self.across.reply_dtype(dtype))()
-        return self.across.combine(out_UD, dtype)
+    def combine(self, replies: Replies, dtype: torch.dtype) -> InFlight[Tensor]:
+        cuts = pieces.for_two_hops(self.across.most_rows, self.terms.model_width)
+        return self.across.combine_in(cuts, lambda piece: self.within.summed(replies(piece)), dtype)
 
     def combine_grads(
-        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+        self, replies: Replies | None, grad_VK: Tensor | None, dtype: torch.dtype
     ) -> InFlight[Grads]:
-        # No row carries another node's slot. Any will do, since the sender never reads it.
-        self.within.carrier_TK.masked_fill_(self.is_away_UK, 0)
-        grad_UD, grad_UK = self.within.combine_grads(
-            grad_VD, grad_VK, self.across.reply_dtype(dtype)
-        )()
-        return self.across.combine_grads(grad_UD, grad_UK, dtype)
+        grad_UK = None
+        if grad_VK is not None:
+            # No row carries another node's slot. Any will do, since the sender never reads it.
+            self.within.carrier_TK.masked_fill_(self.is_away_UK, 0)
+            grad_UK = self.within.combine_scores(grad_VK)()
+        tokens = None if replies is None else self.combine(replies, dtype)
+        return both(tokens, None if grad_UK is None else self.across.combine_scores(grad_UK))

@@ -26,20 +26,24 @@ def check_terms(columns: Columns) -> None:
 
 @lru_cache(maxsize=256)
 def _blank(columns: int, terms: tuple[int, ...], P: int, device: torch.device) -> torch.Tensor:
-    return torch.tensor([0] * columns + [*terms], dtype=torch.int32, device=device).repeat(2, P, 1)
+    return torch.tensor([0] * (columns + 1) + [*terms], dtype=torch.int32, device=device).repeat(
+        2, P, 1
+    )
 
 
 class Counts:
-    """A row for each rank: `columns` zeros to count into, then the terms.
+    """A row for each rank: `columns` zeros to count into, this rank's token count, and the terms.
 
     Send them at once, and read them as late as can be.
     """
 
     def __init__(
-        self, columns: int, terms: tuple[int, ...], group: dist.ProcessGroup, device: torch.device
+        self, columns: int, terms: tuple[int, ...], group: dist.ProcessGroup, ids_TK: torch.Tensor
     ) -> None:
-        self.group, self._both_2PC = group, _blank(columns, terms, group.size(), device).clone()
+        self.group, self._columns = group, columns
+        self._both_2PC = _blank(columns, terms, group.size(), ids_TK.device).clone()
         self.ours_PC, self._theirs_PC = self._both_2PC.unbind()
+        self.ours_PC.select(1, columns).fill_(ids_TK.shape[0])
 
     def send(self) -> None:
         dist.all_to_all_single(self._theirs_PC, self.ours_PC, group=self.group)
@@ -59,4 +63,5 @@ class Counts:
     def load(self, column: int = 0) -> Load:
         """From the two columns that a backend's `destinations` counted into."""
         ours, theirs = self.agreed
-        return Load(Splits(theirs[column], ours[column], self.group), sum(theirs[column + 1]))
+        splits = Splits(theirs[column], ours[column], self.group)
+        return Load(splits, sum(theirs[column + 1]), max(theirs[self._columns]))

@@ -1,7 +1,7 @@
 """How tokens reach their experts, and how the results come back.
 
 T tokens of this rank, V visitors (the tokens that its experts serve), K experts per token,
-D model width.
+D model width, N columns of a piece.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,6 +35,18 @@ class Visitors(NamedTuple):
     num_rows: int | None  # at least the slots that are not -1, if any may be
 
 
+Columns = tuple[int, int]  # the first, and one past the last
+
+
+class Piece(NamedTuple):
+    """Some columns of the visitors' replies, as an exchange asks for them."""
+
+    columns: Columns | None  # None for all
+    dtype: torch.dtype = torch.bfloat16
+    outbox_VN: Tensor | None = None  # where to make them, if it matters
+
+
+Replies = Callable[[Piece], Tensor]  # computes one, [V, N]
 Grads = Sequence[Tensor | None]  # of the tokens, and of their scores
 
 
@@ -52,18 +64,10 @@ class Exchange(Protocol):
     def dispatch_grad(self, grad_TD: Tensor) -> InFlight[Tensor | TiedRows]:
         """The output's gradient, to the same ranks in the same order."""
 
-    def reply_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """What `combine` takes to give `dtype`."""
-        return torch.bfloat16
-
-    def outbox(self) -> Tensor | None:
-        """The [V, D] in which the next replies must be made, if it matters."""
-        return None
-
-    def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
-        """The sum of each token's replies, [T, D]."""
+    def combine(self, replies: Replies, dtype: torch.dtype) -> InFlight[Tensor]:
+        """The sum of each token's replies, [T, D]. It asks for all pieces before it returns."""
 
     def combine_grads(
-        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+        self, replies: Replies | None, grad_VK: Tensor | None, dtype: torch.dtype
     ) -> InFlight[Grads]:
         """`combine`, and each slot's gradient from the rank of its expert, [T, K]."""

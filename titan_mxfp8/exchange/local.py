@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..formats import TiedRows
-from .interface import Grads, InFlight, Visitors
+from .interface import Grads, InFlight, Piece, Replies, Visitors
 
 
 class Local(NamedTuple):
@@ -19,16 +19,12 @@ class Local(NamedTuple):
     def dispatch_grad(self, grad_TD: Tensor) -> InFlight[Tensor | TiedRows]:
         return lambda: grad_TD
 
-    def reply_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
-
-    def outbox(self) -> None:
-        return None
-
-    def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
-        return lambda: out_VD
+    def combine(self, replies: Replies, dtype: torch.dtype) -> InFlight[Tensor]:
+        out_TD = replies(Piece(None, dtype))
+        return lambda: out_TD
 
     def combine_grads(
-        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+        self, replies: Replies | None, grad_VK: Tensor | None, dtype: torch.dtype
     ) -> InFlight[Grads]:
-        return lambda: (grad_VD, grad_VK)
+        grad_TD = None if replies is None else replies(Piece(None, dtype))
+        return lambda: (grad_TD, grad_VK)

@@ -5,7 +5,7 @@ Every token of the node has a fixed place among a rank's visitors, in the all-to
 routing fits, and the results have the all-to-all's bits.
 
 T tokens, C the most tokens of any rank, K experts per token, P ranks, V = P * C visitors,
-D model width, W bytes per row.
+D model width, W bytes per row, N columns of a piece.
 """
 
 from __future__ import annotations  # or each call would evaluate those of its inner functions
@@ -19,7 +19,8 @@ from torch import Tensor
 
 from ..backends.interface import Backend
 from ..formats import Choices, TiedRows
-from .interface import Exchange, Grads, InFlight, Terms, Visitors
+from . import pieces
+from .interface import Columns, Exchange, Grads, InFlight, Piece, Replies, Terms, Visitors
 from .window import Traffic, Window
 from .wire import Wire
 
@@ -95,33 +96,49 @@ class PeerMemory(Exchange):
         self._write(GRADS, grad_TD)
         return self._fetch(GRADS, None)
 
-    def outbox(self) -> Tensor:
-        self.post.window.claim(REPLIES)
-        return self.post.replies_VD
+    def _share_replies(
+        self, columns: Columns | None, out_TD: Tensor | None, out_TK: Tensor | None
+    ) -> Callable[[], None]:
+        window, shape_VD = self.post.window, self.post.replies_VD.shape
+        out_TN = None if out_TD is None else pieces.of(out_TD, columns)
+        where = window.outboxes[REPLIES], shape_VD, self.rank_TK
+        read = partial(
+            self.backend.fetch_sums, *where, out_TN, out_TK, columns[0] if columns else 0
+        )
+        row_bytes = 0 if out_TN is None else 2 * out_TN.shape[1]
+        row_bytes += 0 if out_TK is None else 4 * out_TK.shape[1]
+        return window.share(REPLIES, read, Traffic(self.rank_TK, row_bytes))
 
-    def combine(self, out_VD: Tensor, dtype: torch.dtype) -> InFlight[Tensor]:
-        arrive = self.combine_grads(out_VD, None, dtype)
-        return lambda: arrive()[0]  # type: ignore[return-value]
+    def _make(self, replies: Replies, columns: Columns | None) -> None:
+        replies(Piece(columns, outbox_VN=pieces.of(self.post.replies_VD, columns)))
+
+    def _empty(self, width: int, dtype: torch.dtype) -> Tensor:
+        return self.rank_TK.new_empty(len(self.rank_TK), width, dtype=dtype)
+
+    def combine(self, replies: Replies, dtype: torch.dtype) -> InFlight[Tensor]:
+        (P, C, K, _), D = self.post.sizes, self.terms.model_width
+        out_TD = self._empty(D, dtype)
+        self.post.window.claim(REPLIES)  # once, since each piece has its own columns
+        for columns in pieces.for_peers(C * min(K, P), D):
+            self._make(replies, columns)
+            wait = self._share_replies(columns, out_TD, None)
+        return _after(wait, out_TD)  # the reads end in their order
 
     def combine_grads(
-        self, grad_VD: Tensor | None, grad_VK: Tensor | None, dtype: torch.dtype
+        self, replies: Replies | None, grad_VK: Tensor | None, dtype: torch.dtype
     ) -> InFlight[Grads]:
-        post, (T, K), D = self.post, self.rank_TK.shape, self.terms.model_width
-        if grad_VD is None and grad_VK is None:
+        """In one piece, which the weights' gradients hide."""
+        if replies is None and grad_VK is None:
             return lambda: (None, None)
         out_TD = out_TK = None
-        if grad_VD is None:
-            post.window.claim(REPLIES)
-        else:
-            assert grad_VD is post.replies_VD
-            out_TD = grad_VD.new_empty(T, D, dtype=dtype)
+        self.post.window.claim(REPLIES)
+        if replies is not None:
+            self._make(replies, None)
+            out_TD = self._empty(self.terms.model_width, dtype)
         if grad_VK is not None:
-            out_TK = post.score_grads_VK.copy_(grad_VK).new_empty(T, K)
-        outboxes, shape_VD = post.window.outboxes[REPLIES], (len(post.replies_VD), D)
-        read = partial(self.backend.fetch_sums, outboxes, shape_VD, self.rank_TK, out_TD, out_TK)
-        row_bytes = 2 * D * (grad_VD is not None) + 4 * K * (grad_VK is not None)
-        wait = post.window.share(REPLIES, read, Traffic(self.rank_TK, row_bytes))
-        return _after(wait, (out_TD, out_TK))
+            self.post.score_grads_VK.copy_(grad_VK)
+            out_TK = self._empty(self.terms.top_k, torch.float32)
+        return _after(self._share_replies(None, out_TD, out_TK), (out_TD, out_TK))
 
 
 def _after(wait: Callable[[], None], result: Result) -> InFlight[Result]:

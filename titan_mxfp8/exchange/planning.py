@@ -40,7 +40,7 @@ def _choose(
     ties = terms.dispatch_in_mxfp8 and backend_name(device, backend) == "hopper"
     has_relays = 1 < (L := ranks_per_node(group, device)) < group.size()
     # No term may change the size of the counts, by which ranks learn that their terms differ.
-    counts = Counts(FAN_OUT + L if has_relays else 2, (*terms, ties), group, device)
+    counts = Counts(FAN_OUT + L if has_relays else 2, (*terms, ties), group, ids_TK)
     if has_relays and terms.top_k > 1:  # or a token crosses the network at most once anyway
         return ByNode(select(device, backend), ids_TK, terms, counts, L)
     return by_rank(select(device, backend), ids_TK, terms, counts)

@@ -24,6 +24,7 @@ from ..backends import backend_name
 from ..errors import UsageError
 from ..formats import Outboxes
 from .nodes import spans_nodes
+from .streams import urgent_stream
 
 T = TypeVar("T")
 ALIGNMENT = 512
@@ -85,8 +86,7 @@ class Window:
         self.outboxes = [
             Outboxes(each, torch.tensor(self._table(each), device=device)) for each in parts
         ]
-        # Of high priority, or a GEMM's waiting blocks would take each SM that it might get.
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._stream = urgent_stream(device) if device.type == "cuda" else None
         self._last: int | None = None  # the outbox that peers may still be reading
         self._graph: int | None = None  # the latest capture, outside which `_last` says nothing
 

@@ -66,10 +66,10 @@ class Splits(NamedTuple):
         return Splits(self.sends, self.receives, self.group)
 
     def start(self, rows: Tensor) -> InFlight[Tensor]:
-        received = rows.new_empty(sum(self.receives), rows.shape[1])
-        work = dist.all_to_all_single(received, rows.contiguous(), *self, async_op=True)
+        rows, received = rows.contiguous(), rows.new_empty(sum(self.receives), rows.shape[1])
+        work = dist.all_to_all_single(received, rows, *self, async_op=True)
 
-        def wait() -> Tensor:
+        def wait(_alive: Tensor = rows) -> Tensor:  # it may be another stream that waits
             work.wait()
             return received
 
@@ -81,3 +81,4 @@ class Load(NamedTuple):
 
     splits: Splits
     slots: int  # of the rows that this rank receives, those that are not -1
+    most_tokens: int  # of any rank of the group

@@ -7,6 +7,7 @@ R routed rows, E experts, D model width, H hidden width, P pre-activations of a 
 from __future__ import annotations  # or each call would evaluate those of its inner functions
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from ..backends import select
-from ..compat import apply, arrived, shard_of
+from ..compat import apply, arrived, hidden_from_modes, may_be_recomputed, remembered, shard_of
 from ..exchange.interface import Exchange, InFlight, Terms
 from ..exchange.local import Local
 from ..exchange.peers import Needs
@@ -29,6 +30,7 @@ from ..formats import (
     Gating,
     Routing,
     TiedRows,
+    TiedTiles,
     as_striped,
 )
 from ..ops.library import Runner, runner
@@ -38,6 +40,7 @@ from ..weights.projection import Policy, Projection, Sink
 from . import backward, passes
 from .backward import Grads, WeightPass
 from .checks import check_experts, check_group, check_tensor
+from .head_start import HeadStart, expect
 from .options import Options
 from .passes import fp32
 
@@ -103,6 +106,7 @@ class _Call(NamedTuple):
 
     backend: str
     exchange: Exchange
+    head_start: HeadStart | None
     gate_up: Sink
     down: Sink
 
@@ -126,10 +130,10 @@ def _beside(transfer: InFlight[Any], work: Work) -> None:
         raise
 
 
-def _pre_activations(run_on: Runner, saved: _Saved) -> Tensor:
+def _pre_activations(run_on: Runner, saved: _Saved, cast: TiedTiles | None = None) -> Tensor:
     if saved.pre_RP is not None:
         return saved.pre_RP
-    return passes.gate_up(run_on, saved.tokens_VD, saved.gate_up, saved.routing)
+    return passes.gate_up(run_on, saved.tokens_VD, cast or saved.gate_up, saved.routing)
 
 
 def _start(
@@ -149,12 +153,15 @@ def _start(
     keeps_gate_up, keeps_down = gate_up.keeps_cast(_needs_grad(x_TD)), down.keeps_cast(has_backward)
 
     exchange: Exchange = Local(arrived(ids_TK))
+    head_start, is_recomputed = None, False
     if group is not None and ids_TK is not None:
         needs = _needs_grad(x_TD), _needs_grad(scores_TK), has_backward
         terms = Terms(x_TD.shape[1], ids_TK.shape[1], E, options.dispatch == "mxfp8", *needs)
         by_peers = options.exchange == "peer_memory"
         peers = Needs(options.most_tokens, weights.scratch_per_row()) if by_peers else None
         exchange = plan(arrived(ids_TK), terms, group, backend, peers)
+        if has_backward and may_be_recomputed():
+            head_start, is_recomputed = remembered(HeadStart)
 
     rows_TD, w_gate_up = arrived(x_TD), None
     run_on = _runner(backend, exchange, rows_TD)
@@ -166,15 +173,24 @@ def _start(
         w_down, saved_down = down.cast(run_on, True) if keeps_down else (None, down.matrix())
         arrive = exchange.dispatch(rows_TD, fp32(scores_TK))
     _beside(arrive, meanwhile)
+    early = None
+    if is_recomputed or exchange.is_padded:
+        with torch.no_grad(), hidden_from_modes():  # op-level checkpointing expects the same ops
+            if head_start is not None and is_recomputed:
+                head_start.run(select(rows_TD.device, backend), saved_down)
+            else:
+                early, _ = gate_up.cast(run_on, False)
     received_VD, scores_VK, ids_VK, R = arrive()
     with torch.no_grad():
         R, score_before = options.num_rows if R is None else R, options.score_before_experts
         tokens_VD, routing, pre_RP = passes.receive(run_on, received_VD, ids_VK, E, R, w_gate_up)
         gating = Gating(scores_VK, score_before, options.activation, weights.layout, fp32(bias_EP))
         bias_ED = fp32(down_bias_ED)
+    if head_start is not None and not is_recomputed:
+        head_start.keep(routing)
 
     saved = _Saved(tokens_VD, pre_RP, routing, gating, saved_gate_up, saved_down, bias_ED)
-    call = _Call(backend, exchange, gate_up.sink(), down.sink())
+    call = _Call(backend, exchange, head_start, gate_up.sink(), down.sink())
 
     def node(result: Callable[[], Tensor]) -> Tensor:
         if not has_backward:  # decoding is all host time
@@ -185,13 +201,11 @@ def _start(
 
     def finish(meanwhile: Work) -> Tensor:
         with torch.no_grad():
-            rows = _pre_activations(run_on, saved), routing, gating
-            reply = exchange.reply_dtype(dtype), exchange.outbox()
-            out_VD = passes.reply(
-                run_on, *rows, saved_down if w_down is None else w_down, bias_ED, *reply
-            )
-            result = exchange.combine(out_VD, dtype)
-            del rows, out_VD
+            rows, weight = (routing, gating), w_down or saved_down
+            hidden_RH = passes.activate(run_on, _pre_activations(run_on, saved, early), *rows)
+            replies = partial(passes.down, run_on, hidden_RH, *rows, weight, bias_ED)
+            result = exchange.combine(replies, dtype)
+            del hidden_RH, replies
         _beside(result, meanwhile)
         return differentiable(result)
 
@@ -201,26 +215,27 @@ def _start(
 def _input_pass(
     ctx: Any, grad_TD: Tensor, needs: Sequence[bool], has_weights: bool
 ) -> tuple[Callable[[], Grads], WeightPass]:
-    backend, exchange, gate_up_sink, down_sink = ctx.call
+    backend, exchange, head_start, gate_up_sink, down_sink = ctx.call
     wants_x, wants_scores = needs
-    arrive = exchange.dispatch_grad(grad_TD)  # it travels while a checkpoint recomputes
+    # It travels while a checkpoint recomputes.
+    arrive = expect(head_start, exchange.dispatch_grad(grad_TD))
     tokens_VD, _, routing, gating, gate_up, down, bias_ED = saved = backward.saved(ctx, _SAVED)
     run_on = _runner(backend, exchange, grad_TD)
-    rows = _pre_activations(run_on, saved), routing, gating
+    pre_RP, partners_VD = _pre_activations(run_on, saved), tokens_VD if has_weights else None
 
-    partners_VD = tokens_VD if has_weights else None
+    received_VD, started = arrive()
+    first_on = run_on if started is None else select(grad_TD.device, backend)
     grad_VD, grads, bias_grad_ED = passes.through_down(
-        run_on, arrive(), *rows, down, bias_ED, partners_VD
+        first_on, received_VD, started, pre_RP, routing, gating, down, bias_ED, partners_VD
     )
-    del arrive, rows  # and with them the rows that this rank only relayed, or made again
+    del arrive, received_VD, started, pre_RP  # rows that were only relayed, or made again
     pre_grad_RP, pre_panels, hidden_panels, grad_VK, bias_grad_EP = grads
 
-    x_grad_VD = None
-    if wants_x:
-        reply = exchange.reply_dtype(grad_TD.dtype), exchange.outbox()
-        x_grad_VD = passes.through_gate_up(run_on, pre_grad_RP, gate_up, routing, *reply)
+    x_grads = partial(passes.through_gate_up, run_on, pre_grad_RP, gate_up, routing)
     # The replies travel while the weights' gradients are made.
-    replies = exchange.combine_grads(x_grad_VD, grad_VK if wants_scores else None, grad_TD.dtype)
+    replies = exchange.combine_grads(
+        x_grads if wants_x else None, grad_VK if wants_scores else None, grad_TD.dtype
+    )
 
     def weight_pass(needs: Sequence[bool]) -> Grads:
         assert pre_panels is not None and hidden_panels is not None

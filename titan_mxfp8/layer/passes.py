@@ -4,13 +4,14 @@ V visitors (the tokens that this rank's experts serve), K experts per token, R r
 E experts, D model width, H hidden width, P pre-activations of a row.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.replay import replayed
 from ..compat import arrived
+from ..exchange.interface import Piece
 from ..formats import Gating, HiddenGrads, OutputBias, Routing, TiedRows, TiedTiles
 from ..ops import stages
 from ..ops.library import Runner
@@ -56,40 +57,90 @@ def receive(
 
 
 @replayed
-def reply(
+def activate(run_on: Runner, pre_RP: Tensor, routing: Routing, gating: Gating) -> TiedRows:
+    return stages.activate(run_on, pre_RP, routing, gating)
+
+
+@replayed
+def down(
     run_on: Any,
-    pre_RP: Tensor,
+    hidden_RH: TiedRows,
     routing: Routing,
     gating: Gating,
-    down: Matrix | TiedTiles,
+    weight: Matrix | TiedTiles,
     bias_ED: Tensor | None,
-    dtype: torch.dtype,
-    outbox_VD: Tensor | None,
+    piece: Piece,
 ) -> Tensor:
     """The sum of each visitor's experts. No op writes to an outbox, so that needs a backend."""
-    operands = stages.activate(run_on, pre_RP, routing, gating), _cast(run_on, down), routing, dtype
+    columns, dtype, outbox_VN = piece
+    if columns is not None:
+        bias_ED = None if bias_ED is None else bias_ED[:, slice(*columns)].contiguous()
+        if isinstance(weight, TiedTiles):
+            weight = stages.cast_piece(weight, *columns)
+        else:
+            weight = stages.piece(weight, *columns, backward=False)
+    operands = hidden_RH, _cast(run_on, weight), routing, dtype
     bias = _output_bias(bias_ED, gating)
-    if outbox_VD is not None:
-        return stages.summed(run_on, *operands, bias, outbox_VD)
+    if outbox_VN is not None:
+        return stages.summed(run_on, *operands, bias, outbox_VN)
     if bias is not None:
         return stages.biased_down(run_on, *operands, bias)
     return stages.down(run_on, *operands)
 
 
 @replayed
-def through_down(
+def reply(
     run_on: Runner,
-    received_VD: Tensor | TiedRows,
     pre_RP: Tensor,
     routing: Routing,
     gating: Gating,
-    down: Matrix,
+    weight: Matrix | TiedTiles,
+    bias_ED: Tensor | None,
+    dtype: torch.dtype,
+    outbox_VD: Tensor | None,
+) -> Tensor:
+    """`activate`, and all of `down`."""
+    hidden_RH = activate(run_on, pre_RP, routing, gating)
+    return down(run_on, hidden_RH, routing, gating, weight, bias_ED, Piece(None, dtype, outbox_VD))
+
+
+class RowGrads(NamedTuple):
+    grad_VD: TiedRows  # the output's gradient, as it is cast
+    grad_RH: Tensor
+
+
+@replayed
+def row_grads(
+    run_on: Runner, received_VD: Tensor | TiedRows, weight: Matrix, routing: Routing
+) -> RowGrads:
+    """The start of `through_down`."""
+    grad_VD = tied(run_on, received_VD)
+    return RowGrads(grad_VD, stages.rows_grad(run_on, grad_VD, weight, routing, torch.bfloat16))
+
+
+@replayed
+def through_down(
+    run_on: Any,
+    received_VD: Tensor | TiedRows,
+    started: RowGrads | None,
+    pre_RP: Tensor,
+    routing: Routing,
+    gating: Gating,
+    weight: Matrix,
     bias_ED: Tensor | None,
     tokens_VD: TiedRows | None,
 ) -> tuple[TiedRows, HiddenGrads, Tensor | None]:
-    """The output's gradient as it is cast, those back to the pre-activations, and the bias's."""
-    grad_VD = tied(run_on, received_VD)
-    grads = stages.hidden_grads(run_on, grad_VD, down, pre_RP, routing, gating, tokens_VD)
+    """The output's gradient as it is cast, those back to the pre-activations, and the bias's.
+
+    No op takes over what has been `started`, so that needs a backend.
+    """
+    if started is None:
+        grad_VD = tied(run_on, received_VD)
+        grads = stages.hidden_grads(run_on, grad_VD, weight, pre_RP, routing, gating, tokens_VD)
+    else:
+        grad_VD, grad_RH = started
+        partners_VD = None if tokens_VD is None else (tokens_VD, grad_VD)
+        grads = run_on.activate_backward(grad_RH, pre_RP, routing, gating, partners_VD)
     if (bias := _output_bias(bias_ED, gating)) is None:
         return grad_VD, grads, None
     bias_grad_ED, term_VK = stages.down_bias_grads(run_on, received_VD, routing, bias)
@@ -100,15 +151,13 @@ def through_down(
 
 @replayed
 def through_gate_up(
-    run_on: Any,
-    grad_RP: TiedRows,
-    weight: Matrix,
-    routing: Routing,
-    dtype: torch.dtype,
-    outbox_VD: Tensor | None,
+    run_on: Any, grad_RP: TiedRows, weight: Matrix, routing: Routing, piece: Piece
 ) -> Tensor:
     """The gradient of each visitor."""
-    if outbox_VD is None:
+    columns, dtype, outbox_VN = piece
+    if columns is not None:
+        weight = stages.piece(weight, *columns, backward=True)
+    if outbox_VN is None:
         return stages.input_grad(run_on, grad_RP, weight, routing, dtype)
-    w_EDP = stages.transposed(run_on, weight)
-    return stages.summed(run_on, grad_RP, w_EDP, routing, dtype, None, outbox_VD)
+    w_ENP = stages.transposed(run_on, weight)
+    return stages.summed(run_on, grad_RP, w_ENP, routing, dtype, None, outbox_VN)

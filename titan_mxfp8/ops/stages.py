@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backends.interface import Backend
 from ..formats import (
+    BLOCK,
     BiasGrads,
     Gating,
     HiddenGrads,
@@ -83,6 +84,26 @@ def _cast(backend: Backend, weight: Matrix, forward: bool, backward: bool) -> li
 def transposed(backend: Backend, weight: Matrix) -> TiedTiles:
     """Cast inside the op that needs it, or a compiler would do so early and save the result."""
     return weight.kept or _cast(backend, weight, False, True)[0]
+
+
+def _narrowed(w: Any, axis: int, start: int, stop: int) -> Any:
+    if isinstance(w, Tiles | TiedTiles):
+        scales = _narrowed(w.scales, axis, start // BLOCK, stop // BLOCK)
+        return type(w)(_narrowed(w.values, axis, start, stop), scales)
+    return None if w is None else w.narrow(axis, start, stop - start)
+
+
+def cast_piece(cast_ENC: TiedTiles, start: int, stop: int) -> TiedTiles:
+    """What a GEMM needs for these columns of its result."""
+    return TiedTiles(*[x.contiguous() for x in _narrowed(cast_ENC, -2, start, stop)])
+
+
+def piece(weight: Matrix, start: int, stop: int, backward: bool) -> Matrix:
+    """`cast_piece` before the cast. Scales are tied along the other axis, so they stay the same."""
+    axis = -1 if backward != weight.storage.flipped else -2
+    first, second = [_narrowed(w, axis, start, stop) for w in (weight.first, weight.second)]
+    kept = weight.kept and cast_piece(weight.kept, start, stop)
+    return Matrix(first, second, kept, weight.storage)
 
 
 def summed(

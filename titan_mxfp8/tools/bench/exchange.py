@@ -8,6 +8,7 @@ exchange/all_to_all.py explains the shape suffixes.
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -21,11 +22,12 @@ from torchtitan.models.moe.moe import TokenReorderer
 
 from titan_mxfp8.backends import select
 from titan_mxfp8.backends.reference import routed
-from titan_mxfp8.exchange.interface import Terms, Visitors
+from titan_mxfp8.exchange import peers, pieces
+from titan_mxfp8.exchange.interface import Columns, Piece, Replies, Terms, Visitors
 from titan_mxfp8.exchange.nodes import ranks_per_node
 from titan_mxfp8.exchange.peers import Needs
 from titan_mxfp8.exchange.planning import plan
-from titan_mxfp8.exchange.window import unfit
+from titan_mxfp8.exchange.window import NoPeerMemory
 from titan_mxfp8.exchange.wire import Wire
 from titan_mxfp8.formats import TiedRows
 from titan_mxfp8.hosts.titan import cpu
@@ -39,22 +41,26 @@ FinalSum = Callable[[], Tensor]
 Step = Callable[[], FinalSum]  # does everything before the sum of each token's replies
 
 
-def _experts(E: int) -> Callable[..., Tensor]:
+def _experts(E: int) -> Callable[[Visitors], Replies]:
     """Sorts the visitors' slots, and sums each one's rows. Only the first call makes those."""
-    out_RD = None
+    made: dict[Columns | None, Tensor] = {}
 
-    def serve(visitors: Visitors, outbox_VD: Tensor | None = None) -> Tensor:
-        nonlocal out_RD
+    def serve(visitors: Visitors) -> Replies:
         tokens_VD, scores_VK, ids_VK, slots = visitors
         assert isinstance(tokens_VD, TiedRows) and scores_VK is not None and ids_VK is not None
         backend = select(ids_VK.device)
         routing = backend.route(ids_VK, E, slots)
-        if out_RD is None:
-            assert routing.offs_E is not None and routing.slot_R is not None
-            used = routing._replace(slot_R=routing.slot_R[: routing.offs_E[-1]])
-            rows_RD = routed(tokens_VD, used, gather=True)
-            out_RD = (rows_RD * scores_VK.flatten()[used.slot_R, None]).bfloat16()
-        return backend.combine(out_RD, routing, torch.bfloat16, into_TD=outbox_VD)
+
+        def replies(piece: Piece) -> Tensor:
+            columns, dtype, outbox_VN = piece
+            if columns not in made:
+                assert routing.offs_E is not None and routing.slot_R is not None
+                used = routing._replace(slot_R=routing.slot_R[: routing.offs_E[-1]])
+                rows_RN = pieces.of(routed(tokens_VD, used, gather=True), columns)
+                made[columns] = (rows_RN * scores_VK.flatten()[used.slot_R, None]).bfloat16()
+            return backend.combine(made[columns], routing, dtype, into_TD=outbox_VN)
+
+        return replies
 
     return serve
 
@@ -73,7 +79,7 @@ def _ours(x_TD: Tensor, scores_TK: Tensor, ids_TK: Tensor, E: int, P: int) -> St
         tokens_VD = TiedRows(*wire.mxfp8_of(bytes_SW))  # the GEMM gathers from these
         backend.quantize_into(x_TD, row_TK, tokens_VD)
         backend.write_choices(scores_TK, ids_TK, row_TK, E, wire.extras_of(bytes_SW))
-        replies_SD = serve(Visitors(tokens_VD, *wire.choices_of(bytes_SW), slots))
+        replies_SD = serve(Visitors(tokens_VD, *wire.choices_of(bytes_SW), slots))(Piece(None))
         return partial(backend.combine, replies_SD, routing, x_TD.dtype)
 
     return step
@@ -87,7 +93,7 @@ def _ours_across(
     def step() -> FinalSum:
         exchange = plan(ids_TK, terms, mesh.get_group(), "auto", needs)
         visitors = exchange.dispatch(x_TD, scores_TK)()
-        return exchange.combine(serve(visitors, exchange.outbox()), x_TD.dtype)
+        return exchange.combine(serve(visitors), x_TD.dtype)
 
     return step
 
@@ -162,7 +168,8 @@ def _across(settings: Settings, shape: Shape, mesh: DeviceMesh) -> Iterator[Row]
 
     ours, stock = partial(_ours_across, *tensors, E, mesh), partial(_stock, *tensors, E, P, mesh)
     arms = {OURS: partial(ours, None), "stock": stock}
-    if unfit(mesh.get_group(), device, "auto") is None:
+    with suppress(NoPeerMemory):
+        peers.check(mesh.get_group(), device, "auto")
         arms["ours, by peer memory"] = partial(ours, Needs(shape.tokens, 0))
     nodes = f"{ranks_per_node(mesh.get_group(), device)} a node"
     yield from race(
