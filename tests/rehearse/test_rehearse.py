@@ -46,7 +46,8 @@ class Sent(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         name = func.overloadpacket.__name__
-        if "c10d" in func.namespace and ("all" in name or "reduce_scatter" in name):
+        is_counted = ("all" in name or "reduce_scatter" in name) and name != "allgather_"  # set-up
+        if "c10d" in func.namespace and is_counted:
             self.count(name, *args)
         return func(*args, **(kwargs or {}))
 
@@ -61,7 +62,8 @@ class Sent(TorchDispatchMode):
         elif "gather" in name:
             self.bytes["all_gather"] += args[bool(boxed)].nbytes * (group.size() - 1)
         elif "scatter" in name:
-            self.bytes["reduce_scatter"] += args[bool(boxed)].nbytes * others
+            wholes = args[bool(boxed)] if "coalesced" in name else [args[bool(boxed)]]
+            self.bytes["reduce_scatter"] += sum(whole.nbytes for whole in wholes) * others
         else:
             whole = args[0][0] if boxed else args[0]
             self.bytes.update(dict.fromkeys(KINDS[1:], whole.nbytes * others))
