@@ -1,4 +1,4 @@
-"""What runs beside the wire: replies in pieces, and the backward pass's head start."""
+"""What runs beside the wire: replies in pieces, and parts of the backward pass."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -121,6 +121,29 @@ def a_recomputation_starts_the_backward_pass(device, exchange):
         assert gemms.call_count == 5 - (by_op and exchange == "all_to_all")
 
 
+def the_shared_experts_go_back_before_the_wait(device):
+    def with_shared(is_inside, x, scores, ids, *weights):
+        shared, given = [], (x, scores, ids, Weights(*weights), Options(), dist.group.WORLD)
+        if is_inside:
+            return apply_experts(*given, lambda: shared.append(x.tanh())) + shared[0]
+        return x.tanh() + apply_experts(*given)
+
+    inputs = my_inputs(device)
+    expected = with_grads(partial(with_shared, False), inputs, inputs[0])
+    for wrap in (partial, partial(partial, checkpoint, use_reentrant=False)):
+        with Traffic() as traffic:
+            assert_same(with_grads(wrap(with_shared, True), inputs, inputs[0]), expected)
+        ops = [op for op in traffic.ops if op in ("weight_grad", "tanh_backward", "gather")]
+        assert ops[-3:] == ["weight_grad", "tanh_backward", "gather"]  # of the scores' replies
+
+    x, scores, ids, *weights = (t.detach() for t in inputs)
+    out = with_shared(
+        True, x.requires_grad_(), scores, ids, *weights[:2], weights[2].requires_grad_()
+    )
+    for leaf, right in (weights[2], expected[-1]), (x, expected[1]):  # the first never waits
+        assert_same(torch.autograd.grad(out, leaf, x, retain_graph=True), [right])
+
+
 def test_on_four_ranks(device):
     thirds = [(0, 64), (64, 96), (96, D)]
 
@@ -137,7 +160,9 @@ def test_on_four_ranks(device):
         *each("all_to_all", thirds),
         (a_piece_travels_while_the_next_is_computed,),
         (the_largest_batch_decides_for_all,),
+        (the_shared_experts_go_back_before_the_wait,),
         (on_nodes, 2, 2),
+        (the_shared_experts_go_back_before_the_wait,),
         *each("all_to_all", [(0, 32), (32, 64), (64, D)]),
     ]
     run_cases(4, device, cases)

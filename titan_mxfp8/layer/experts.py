@@ -40,8 +40,8 @@ from ..weights.projection import Policy, Projection, Sink
 from . import backward, passes
 from .backward import Grads, WeightPass
 from .checks import check_experts, check_group, check_tensor
-from .head_start import HeadStart, expect
 from .options import Options
+from .overlap import HeadStart, Pending, expect, wait_late
 from .passes import fp32
 
 Work = Callable[[], object] | None  # something else to compute while tokens travel
@@ -107,6 +107,7 @@ class _Call(NamedTuple):
     backend: str
     exchange: Exchange
     head_start: HeadStart | None
+    pending: Pending | None  # where to leave the inputs' gradients, if another node waits for them
     gate_up: Sink
     down: Sink
 
@@ -153,7 +154,7 @@ def _start(
     keeps_gate_up, keeps_down = gate_up.keeps_cast(_needs_grad(x_TD)), down.keeps_cast(has_backward)
 
     exchange: Exchange = Local(arrived(ids_TK))
-    head_start, is_recomputed = None, False
+    head_start, is_recomputed, pending, inputs = None, False, None, (x_TD, scores_TK)
     if group is not None and ids_TK is not None:
         needs = _needs_grad(x_TD), _needs_grad(scores_TK), has_backward
         terms = Terms(x_TD.shape[1], ids_TK.shape[1], E, options.dispatch == "mxfp8", *needs)
@@ -162,6 +163,8 @@ def _start(
         exchange = plan(arrived(ids_TK), terms, group, backend, peers)
         if has_backward and may_be_recomputed():
             head_start, is_recomputed = remembered(HeadStart)
+        if meanwhile is not None and terms.x_requires_grad and not exchange.is_padded:
+            pending, inputs = wait_late(*inputs)  # the network outlasts the weights' gradients
 
     rows_TD, w_gate_up = arrived(x_TD), None
     run_on = _runner(backend, exchange, rows_TD)
@@ -190,12 +193,12 @@ def _start(
         head_start.keep(routing)
 
     saved = _Saved(tokens_VD, pre_RP, routing, gating, saved_gate_up, saved_down, bias_ED)
-    call = _Call(backend, exchange, head_start, gate_up.sink(), down.sink())
+    call = _Call(backend, exchange, head_start, pending, gate_up.sink(), down.sink())
 
     def node(result: Callable[[], Tensor]) -> Tensor:
         if not has_backward:  # decoding is all host time
             return result()
-        return apply(_Experts, (call, saved, result), x_TD, scores_TK, *parameters)
+        return apply(_Experts, (call, saved, result), *inputs, *parameters)
 
     differentiable = backward.saving_early(node, rows_TD)
 
@@ -215,7 +218,7 @@ def _start(
 def _input_pass(
     ctx: Any, grad_TD: Tensor, needs: Sequence[bool], has_weights: bool
 ) -> tuple[Callable[[], Grads], WeightPass]:
-    backend, exchange, head_start, gate_up_sink, down_sink = ctx.call
+    backend, exchange, head_start, pending, gate_up_sink, down_sink = ctx.call
     wants_x, wants_scores = needs
     # It travels while a checkpoint recomputes.
     arrive = expect(head_start, exchange.dispatch_grad(grad_TD))
@@ -248,7 +251,10 @@ def _input_pass(
             bias_grad_ED,
         ]
 
-    return lambda: list(replies()), weight_pass
+    if pending is None:
+        return lambda: list(replies()), weight_pass
+    pending.append(replies)
+    return lambda: [None, None], weight_pass
 
 
 class _Experts(torch.autograd.Function):
