@@ -96,6 +96,11 @@ def start_all_to_all(
     return lambda: ops.wait_tensor.default(received)
 
 
+def pause_stream(cycles: int) -> None:
+    """With one thread of one SM."""
+    torch.cuda._sleep(cycles)
+
+
 def timeout_of(group: ProcessGroup, device: torch.device) -> Callable[[], timedelta]:
     """A trainer may shorten it after its first step."""
     options = group._get_backend(device).options

@@ -17,6 +17,7 @@ from ..formats import TiedRows
 from . import pieces
 from .counts import Counts
 from .interface import Exchange, Grads, InFlight, Piece, Replies, Terms, Visitors
+from .streams import give_way
 from .wire import Load, Wire
 
 
@@ -99,6 +100,7 @@ class AllToAll(Exchange):
     ) -> InFlight[Tensor]:
         back = self.splits.reverse()
         receives = [back.start(replies(Piece(columns))) for columns in cuts]
+        give_way(self.ids_TK.device)  # for the earlier pieces, the next one's cast does that
 
         def sums() -> Tensor:
             out_TD = self.ids_TK.new_empty(len(self.ids_TK), self.terms.model_width, dtype=dtype)

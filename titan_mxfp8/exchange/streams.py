@@ -6,9 +6,17 @@ from typing import TypeVar
 
 import torch
 
+from .. import compat
 from .interface import InFlight
 
 T = TypeVar("T")
+PAUSE = 16_000  # cycles, or about 10 microseconds
+
+
+def give_way(device: torch.device) -> None:
+    """To the collective just started. A GEMM that got the SMs first would keep them to its end."""
+    if device.type == "cuda":
+        compat.pause_stream(PAUSE)
 
 
 def urgent_stream(device: torch.device) -> torch.cuda.Stream:
