@@ -1,5 +1,6 @@
 import argparse
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from titan_mxfp8.tools.compare.pretrained import FastCPUGemms
 SIZES = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
 TEXT = Path(argparse.__file__).read_bytes()[:1000]
 LOUD = "model.layers.2.mlp.experts"
+GEMMS = ("_proj", ".experts", "lm_head")
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +47,21 @@ def compare(*words):
     return cli.main(["compare", *options, *words])
 
 
+@contextmanager
+def each_layer_checked(model):
+    """Each layer with a GEMM, against a plain call on the same input.
+
+    Not the logits: a sum in another order flips the last bit of a few values, and each later cast
+    to MXFP8 magnifies that.
+    """
+    layers, calls = [m for n, m in model.named_modules() if n.endswith(GEMMS)], []
+    for layer in layers:
+        layer.register_forward_hook(lambda *call: calls.append(call))
+    yield
+    assert {layer for layer, *_ in calls} == {*layers}
+    assert max(error(out, layer.forward(*inputs)) for layer, inputs, out in calls) < 2**-8
+
+
 def test_the_figures_are_those_of_two_plain_loads(capsys):
     save(gain=1000)
     status = compare("--tolerance=5")
@@ -57,9 +74,8 @@ def test_the_figures_are_those_of_two_plain_loads(capsys):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             "model", experts_implementation=name
         )
-        with torch.no_grad(), FastCPUGemms():
+        with torch.no_grad(), each_layer_checked(model), FastCPUGemms():
             logits = torch.cat([model(batch).logits for batch in tokens.split(4)]).double()
-        assert error(logits, model(tokens).logits) < 2**-8
         predictions.append(torch.distributions.Categorical(logits=logits[:, :-1]))
         losses.append(-predictions[-1].log_prob(tokens[:, 1:]).mean(1))
     interval = stats.ttest_rel(losses[1], losses[0]).confidence_interval(0.9)
