@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from unittest import mock
 
 import torch
+from triton.runtime import JITFunction
 
 from titan_mxfp8 import backends, compat
 from titan_mxfp8.backends import driver, hopper
@@ -33,6 +34,20 @@ class Driver:
         data = [ctypes.string_at(at, ctypes.sizeof(kind)) for at, (_, kind) in fields]
         self.launches.append((function, shape, data))
         return (0,)
+
+
+class Compiled:
+    """What Triton returns from a launch. It takes tensors or their addresses."""
+
+    def __init__(self, fake, name):
+        self.fake, self.name = fake, name
+
+    def __getitem__(self, grid):
+        def launch(*arguments, stream):
+            data = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments]
+            self.fake.launches.append((self.name, (*grid, stream), data))
+
+        return launch
 
 
 @cache
@@ -65,12 +80,19 @@ def dry_hopper():
         fake.direct += 1
         return _load(*kernel)
 
+    def run_triton(kernel, *arguments, grid, warmup):
+        fake.direct += 1
+        compiled = Compiled(fake, kernel.__name__)
+        compiled[grid](*arguments, stream=fake.stream)
+        return compiled
+
     shared = {"current_stream": current_stream, "stream_counters": stream_counters}
     replacements = {
         driver: shared | {"driver": fake, "_load": load, "encoded_map": _encoded_map},
         hopper: shared | {"_resident_blocks": lambda device: 132},
         compat: {"empty_on_current_gpu": _empty},
         backends: {"best_backend": lambda device: ("hopper", ""), "verify": lambda *_: None},
+        JITFunction: {"run": run_triton},
         torch.cuda: {
             "is_current_stream_capturing": lambda: fake.is_capturing,
             "current_device": lambda: 0,

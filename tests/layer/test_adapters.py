@@ -1,17 +1,15 @@
 """Adapters on experts, in the fused layer and in the unfused one."""
 
 from functools import partial
-from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from tests.dry import dry_hopper
 from tests.oracle import GPT_OSS, assert_same, error, hidden, layer_inputs, moe, with_grads
 from titan_mxfp8 import Activation
-from titan_mxfp8.backends import reference, replay, select
+from titan_mxfp8.backends import reference, select
 from titan_mxfp8.formats import Routing
 from titan_mxfp8.layer.adapted import adapted_experts
 from titan_mxfp8.layer.adapter import Adapter
@@ -98,17 +96,6 @@ def test_it_compiles_whole_and_repeats_its_bits(device, fused):
     for _ in range(2 if device.type == "cpu" else 20):  # on a GPU, the last are replayed
         inputs[0] = torch.randn_like(inputs[0])
         assert_same(with_grads(compiled, inputs, inputs[0]), with_grads(eager, inputs, inputs[0]))
-
-
-def test_no_replay_skips_a_launch_of_triton(monkeypatch):
-    monkeypatch.setattr(ops, "_gemms", lambda is_reference: gemms)
-    gemms, calls = Mock(), replay.SIGHTINGS + 2
-    a, w, rows = torch.ones(8, 32), torch.ones(1, 32, 32), Routing(torch.tensor([8]).int())
-    with dry_hopper():
-        for _ in range(calls):
-            ops.low_rank("auto", a, w, 1.0, None, rows)
-            ops.factor_grad("auto", a, a, rows, w)
-    assert gemms.matmul.call_count == gemms.factor_grad.call_count == calls
 
 
 def test_a_recomputation_stops_before_down(device):

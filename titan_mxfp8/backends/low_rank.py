@@ -5,13 +5,13 @@ One side of each is the adapter's rank, so they wait for memory, and bf16 is as 
 
 from functools import cache
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..formats import MAX_EXPERTS, Routing, TiedRows
 from .cuda import ceil_div
+from .triton_launch import launch
 
 _TILE_R = 64
 
@@ -116,9 +116,8 @@ def matmul(
     tile_n = _tile(N, 128)
     tiles = _tile(E, MAX_EXPERTS), _TILE_R, tile_n, _tile(C, 128 if tile_n <= 32 else 64)
     sizes = E, N, C, routing.top_k, *w_ENC.stride()[1:], *tiles
-    grid = ((out_RN.shape[0] // _TILE_R + E) * ceil_div(N, tile_n),)
-    with torch.cuda.device_of(out_RN):
-        _matmul[grid](*_operand(a_RC), w_ENC, base_RN, out_RN, offs_E, slot_R, scale, *sizes)
+    grid = ((out_RN.shape[0] // _TILE_R + E) * ceil_div(N, tile_n), 1, 1)
+    launch(_matmul, grid, *_operand(a_RC), w_ENC, base_RN, out_RN, offs_E, slot_R, scale, *sizes)
 
 
 def factor_grad(
@@ -128,5 +127,4 @@ def factor_grad(
     tile_c, tile_rank = _tile(C, 128), _tile(rank, 64)
     sizes = C, rank, routing.top_k, *out_ECr.stride()[1:], _TILE_R, tile_c, tile_rank
     grid = ceil_div(C, tile_c), ceil_div(rank, tile_rank), E
-    with torch.cuda.device_of(out_ECr):
-        _factor_grad[grid](*_operand(a_RC), inner_Rr, out_ECr, offs_E, slot_R, *sizes)
+    launch(_factor_grad, grid, *_operand(a_RC), inner_Rr, out_ECr, offs_E, slot_R, *sizes)

@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import compat
 from . import driver
 from .compiler import checked
-from .replay import CONSTANTS
+from .replay import CONSTANTS, heard_by
 from .structs import TensorMap
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _MAP_BYTES = 128
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # A plan calls these again. No value and no autocast changes the layout of their results.
 REPEATED = {"clone", "contiguous", "reshape", "to", "_to_copy", "zeros", "new_zeros", "cumsum"}
-REPEATED |= {"zero_", "fill_", "copy_", "add_"}
+REPEATED |= {"zero_", "fill_", "copy_", "add_", "cat"}
 
 
 class _NoPlan(Exception):
@@ -186,29 +186,49 @@ class _Recording:
         raw, enqueue = memoryview(own).cast("B"), prepare(own)
         words = raw.cast("Q")
         index, encode, pointers, maps = self.index, driver.encoded_map, [], []
+        mapped: dict[int, int] = {}
         for offset, kind in _address_fields(type(own)):
             if kind is not TensorMap:
                 if words[offset // 8] not in (0, driver.stream_counters(index, self.stream)):
                     pointers.append((offset // 8, *self._locate(words[offset // 8])))
             elif any(field := raw[offset : offset + _MAP_BYTES]):
                 address, rest = self.maps.get(bytes(field), (0, ()))
-                maps.append((field, *self._locate(address), rest))
+                maps.append((offset, field, *self._locate(address), rest))
 
         def step(cells: list[Any], addresses: list[int]) -> None:
             for word, cell, distance in pointers:
                 words[word] = addresses[cell] + distance
-            for field, cell, distance, rest in maps:
-                field[:] = encode(index, addresses[cell] + distance, *rest)
+            for offset, field, cell, distance, rest in maps:
+                if mapped.get(offset) != addresses[cell]:  # the allocator often repeats itself
+                    field[:] = encode(index, addresses[cell] + distance, *rest)
+                    mapped[offset] = addresses[cell]
             if (status := enqueue())[0]:
                 checked(status)
+
+        self._add(step)
+
+    def triton(self, launcher: Callable[..., None], arguments: Sequence[Any]) -> None:
+        """Triton chose the kernel by types and alignments, which a plan's key also fixes."""
+        self._check_place(arguments[0].device)
+        tensors = [(at, x) for at, x in enumerate(arguments) if isinstance(x, Tensor)]
+        pointers = [(at, *self._locate(x.data_ptr())) for at, x in tensors]
+        own, stream = [0 if isinstance(x, Tensor) else x for x in arguments], self.stream
+
+        def step(cells: list[Any], addresses: list[int]) -> None:
+            for at, cell, distance in pointers:
+                own[at] = addresses[cell] + distance
+            launcher(*own, stream=stream)
 
         self._add(step)
 
     def plan(self, result: Any) -> Step:
         """It frees each tensor after its last use, which is no later than the run did."""
         if self.untouched:
-            raise _NoPlan("only a kernel that a plan cannot see, such as Triton's, fills a tensor")
-        last = self._computed(next, [self._cell_of(result)])  # a step, for any last allocations
+            raise _NoPlan("only a kernel that a plan cannot see fills a tensor")
+        last = self._cell_of(result)
+        if self.allocations:
+            self._add(lambda cells, addresses: None)
+        self.last_uses.pop(last, None)
         blank, empty = self.cells[self.first_new :], compat.empty_on_current_gpu
         steps = [(allocations, step, list[int]()) for allocations, step in self.steps]
         for cell, number in self.last_uses.items():
@@ -244,6 +264,6 @@ def record(
             logger.info("%s is not replayed: %s.", function.__qualname__, refusal)
             return None
 
-    with driver.heard_by(hear), compat.after_each_op(partial(hear, "op")):
+    with driver.heard_by(hear), heard_by(hear), compat.after_each_op(partial(hear, "op")):
         result = function(*arguments)
     return result, hear("plan", result)

@@ -22,6 +22,7 @@ MOST_KEYS = 1024  # for each function
 CONSTANTS = frozenset({NoneType, bool, int, float, str, torch.dtype, torch.device})
 _pauses: list[None] = []  # not thread-local: autograd has threads of its own
 _in_a_pass: set[int] = set()  # threads; the passes that it calls need not look for plans
+_listeners: dict[int, Callable[..., None]] = {}  # by thread
 
 
 class _Entry:
@@ -37,6 +38,20 @@ def paused() -> Iterator[None]:
         yield
     finally:
         _pauses.pop()
+
+
+@contextmanager
+def heard_by(hear: Callable[..., None]) -> Iterator[None]:
+    """Makes `hear` this thread's `listener`: see recording.py."""
+    _listeners[get_ident()] = hear
+    try:
+        yield
+    finally:
+        del _listeners[get_ident()]
+
+
+def listener() -> Callable[..., None] | None:
+    return _listeners.get(get_ident())
 
 
 def _describe(values: list[Any], key: list[Any]) -> tuple[list[Tensor], list[int]] | None:
@@ -74,9 +89,9 @@ def replayed(function: F) -> F:
 
     Arguments are positional. They and the result are tensors and `CONSTANTS`, in any tuples, named
     tuples and lists. The function may depend on nothing else, and on no tensor's values. All that
-    it may do is allocate, take views, call `driver.launch` and run the ops of `recording.REPEATED`.
-    Otherwise it gets no plan, and `recording`'s logger says why. But a kernel that is launched in
-    another way, such as Triton's, is noticed only if it alone takes one of the new tensors.
+    it may do is allocate, take views, run the ops of `recording.REPEATED`, and `launch` with
+    driver.py or triton_launch.py. Otherwise it gets no plan, and `recording`'s logger says why. But
+    a kernel that is launched in another way is noticed only if it alone takes a new tensor.
     """
     entry_of = lru_cache(MOST_KEYS)(lambda *key: _Entry())
 

@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from ..compat import arrived
-from ..formats import Routing, TiedRows, as_striped
+from ..formats import BLOCK, Routing, TiedRows, as_striped
 from ..ops.adapters import factor_grad, low_rank, sum_rows
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
 from . import backward
 from .checks import FLOATS, check_devices, check_shape, check_tensor
+
+
+def as_halves(x: Tensor) -> Tensor:
+    """The inverse of `as_striped`."""
+    return x.unflatten(1, (-1, 2, BLOCK)).transpose(1, 2).flatten(1, 3)
 
 
 class Adapter(NamedTuple):

@@ -4,24 +4,13 @@ R routed rows, E experts, H hidden width, P pre-activations of a row,
 N and C the outputs and inputs of a projection, r the rank of an adapter.
 """
 
-from functools import cache
-from importlib import import_module
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..backends import low_rank_reference, reference
 from ..backends.interface import Backend
-from ..backends.shapes import Shapes
 from ..formats import Gating, HiddenGrads, Routing, TiedRows
 from .library import operator
-
-
-@cache
-def _gemms(is_reference: bool) -> Any:
-    """A build of torch for CPUs has no Triton."""
-    return low_rank_reference if is_reference else import_module("..backends.low_rank", __package__)
+from .triton_kernels import kernels
 
 
 @operator
@@ -37,8 +26,7 @@ def low_rank(
     values = a_RC if isinstance(a_RC, Tensor) else a_RC.values
     R = (values if routing.slot_R is None else routing.slot_R).shape[0]
     out_RN = values.new_empty(R, w_ENC.shape[1], dtype=torch.bfloat16)
-    if not isinstance(backend, Shapes):
-        _gemms(backend is reference).matmul(a_RC, w_ENC, scale, base_RN, routing, out_RN)
+    kernels("low_rank", backend).matmul(a_RC, w_ENC, scale, base_RN, routing, out_RN)
     return out_RN
 
 
@@ -48,8 +36,7 @@ def factor_grad(
 ) -> Tensor:
     """Each expert's `a.mT @ inner`, laid out as the factor is."""
     out_ECr = torch.empty_like(like_ECr)
-    if not isinstance(backend, Shapes):
-        _gemms(backend is reference).factor_grad(a_RC, inner_Rr, routing, out_ECr)
+    kernels("low_rank", backend).factor_grad(a_RC, inner_Rr, routing, out_ECr)
     return out_ECr
 
 

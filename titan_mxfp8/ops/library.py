@@ -86,5 +86,6 @@ def operator(stage: Callable[Concatenate[Backend, P], R]) -> Callable[Concatenat
         leaves = op(*flatten(given, arguments), run_on)
         return unflatten([leaves] if is_single else leaves, results)
 
+    call.__qualname__ = name
     call.op = op  # type: ignore[attr-defined]
     return call  # type: ignore[return-value]
