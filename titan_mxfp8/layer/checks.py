@@ -1,7 +1,8 @@
 """Argument checks that the public functions share."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,35 @@ from ..weights.gathered import GatheredWeight
 if TYPE_CHECKING:
     from .experts import Weights
 
+F = TypeVar("F", bound=Callable[..., None])
+
 FLOATS = (torch.bfloat16, torch.float32)
 MAX_ROWS = 2**30  # row numbers are int32, with room for padding
 MAX_WIDTH = 2**20
 MAX_TOP_K = 256
+_MOST_KINDS = 1024
 _KNOWN_WRAPPERS = (GatheredWeight, *TRANSPARENT_WRAPPERS)
+
+
+def once_for_each_kind(check: F) -> F:
+    """For a check of tensors' types, shapes, dtypes and devices: a twentieth of a small call."""
+    passed: set[tuple[Any, ...]] = set()
+
+    def call(*tensors: Any) -> None:
+        if torch.compiler.is_compiling():
+            return check(*tensors)
+        kind: tuple[Any, ...] = ()
+        for x in tensors:
+            if type(x) is not Tensor and type(x) is not nn.Parameter and x is not None:
+                return check(*tensors)
+            kind += (None,) if x is None else (x.shape, x.dtype, x.device)
+        if kind not in passed:
+            check(*tensors)
+            if len(passed) == _MOST_KINDS:
+                passed.clear()
+            passed.add(kind)
+
+    return call  # type: ignore[return-value]
 
 
 def _is_foreign_wrapper(tensor: Tensor) -> bool:

@@ -8,7 +8,14 @@ from ..formats import Routing, TiedRows
 from ..ops.library import runner
 from ..ops.stages import Storage
 from ..weights.projection import Projection
-from .checks import check_counts, check_devices, check_shape, check_tensor, check_width
+from .checks import (
+    check_counts,
+    check_devices,
+    check_shape,
+    check_tensor,
+    check_width,
+    once_for_each_kind,
+)
 from .options import Options
 from .product import product, tied
 
@@ -28,13 +35,8 @@ def cast_input(x: Tensor, options: Options) -> TiedRows:
     return tied(runner(options.backend, rows), rows)
 
 
-def apply_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    options: Options,
-    cast: TiedRows | None = None,
-) -> Tensor:
+@once_for_each_kind
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_tensor("x", x, None, mx=True)
     check_tensor("weight", weight, "NK")
     N, K = weight.shape
@@ -46,12 +48,22 @@ def apply_linear(
         check_shape("bias", bias, (N,), "weight")
     check_counts(1, x.numel() // K)
     check_devices(x=x, weight=weight, bias=bias)
+
+
+def apply_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    cast: TiedRows | None = None,
+) -> Tensor:
+    check_linear(x, weight, bias)
     flat, dtype = x.ndim == 2, result_dtype(x)  # even a view costs a node of autograd
-    rows = x if flat else x.reshape(-1, K)
+    rows = x if flat else x.reshape(-1, x.shape[-1])
     projection = Projection([weight], _ONE_MATRIX, options.policy)
     out = product(rows, projection, _ONE_GROUP, dtype, options.backend, cast)
     out = out if bias is None else out + bias.to(dtype)
-    return out if flat else out.view(*x.shape[:-1], N)
+    return out if flat else out.view(*x.shape[:-1], out.shape[1])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
