@@ -48,6 +48,7 @@ def check_fsdp_of_each_kind():
     casts = check_fsdp(lambda: build("qwen3_moe"), gathered=0)
     assert not casts  # none outlives resharding
     check_fsdp(lambda: convert(build("qwen3_moe"), linears=True), gathered=6)
+    check_fsdp(lambda: convert(build("qwen3_moe", head_dim=256), linears=True), gathered=6)  # joint
     check_fsdp(lambda: convert(build("qwen3_moe"), all_gather="bf16"), gathered=0)
     check_fsdp(lambda: convert(build("gpt_oss")), gathered=2)
     check_fsdp(lambda: convert(build("llama4_text")), gathered=2)

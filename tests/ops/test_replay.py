@@ -23,9 +23,13 @@ from titan_mxfp8.backends.replay import replayed
 from titan_mxfp8.exchange.interface import Piece
 from titan_mxfp8.formats import E4M3, Gating, Rows, TiedRows
 from titan_mxfp8.layer import backward, passes
+from titan_mxfp8.layer.adapted import adapted_experts
+from titan_mxfp8.layer.adapter import Adapter
 from titan_mxfp8.layer.experts import Weights
+from titan_mxfp8.layer.joint import joint_linears
 from titan_mxfp8.layer.linear import apply_linear
 from titan_mxfp8.layer.options import Options
+from titan_mxfp8.layer.router import softmax_top_k
 from titan_mxfp8.layer.unfused import unfused_experts
 from titan_mxfp8.ops import library
 from titan_mxfp8.weights.projection import Policy
@@ -62,6 +66,8 @@ class Arena(TorchFunctionMode):
         if is_new and result.numel() and function.__name__ not in ("__get__", "set_"):
             if self.earlier:
                 own = next(self.earlier)
+                if function.__name__ == "flatten":  # a plan repeats the copy inside it
+                    own = own.view(result.shape)
                 assert layouts([own]) == layouts([result])
                 result.data = own
             self.made.append(result.detach())
@@ -97,7 +103,9 @@ def trained(function, *inputs):
     """`torch.autograd.grad` would switch the arena off."""
     out = function(*inputs)
     leaves = tuple(x for x in inputs if x.requires_grad)
-    grads = _engine_run_backward((out,), (out.detach(),), False, False, leaves, False, False)
+    outs = tuple(out) if isinstance(out, list) else (out,)
+    given = tuple(x.detach() for x in outs)
+    grads = _engine_run_backward(outs, given, False, False, leaves, False, False)
     return out, grads
 
 
@@ -121,7 +129,30 @@ def recast(x, weight):
     return apply_linear(x, weight, None, Options(policy=Policy(keep_casts=False)))
 
 
+def joint(x, *weights):
+    return joint_linears(x, weights, [None] * 3, Options())
+
+
+def scores_of(logits):
+    return softmax_top_k(logits, 3, True, "auto")[0]
+
+
+def adapted(x, scores, ids, gate_up, down, *factors):
+    adapters = [Adapter(factors[i].mT, factors[i + 1], 2.0) for i in (0, 2)]
+    weights = Weights(gate_up.detach(), None, down.detach())
+    return adapted_experts(x, scores, ids, weights, Options(), *adapters)
+
+
+def adapted_inputs(on):
+    routed = leaf(on, 40, 64), *leaf(on, 40, 3, dtype=torch.float32).detach().topk(2)
+    matrices = leaf(on, 3, 192, 64).detach(), leaf(on, 3, 64, 96).detach()
+    return [*routed, *matrices, *[leaf(on, 3, width, 8) for width in (64, 192, 96, 64)]]
+
+
 PRODUCTS = {
+    "joint": (joint, lambda on: [leaf(on, n, 64) for n in (40, 1024, 512, 96)]),
+    "router": (scores_of, lambda on: [leaf(on, 40, 12)]),
+    "adapted": (adapted, adapted_inputs),
     "linear": (linear, lambda on: [leaf(on, 40, 64), leaf(on, 96, 64)]),
     "fp32": (linear, lambda on: [leaf(on, 2, 20, 64, dtype=torch.float32), leaf(on, 96, 64)]),
     "frozen": (linear, lambda on: [leaf(on, 40, 64), leaf(on, 96, 64).detach()]),
@@ -321,7 +352,17 @@ def unfused(x, scores, ids, gate, up, down):
     return unfused_experts(x, scores, ids, weights, Options(), torch.relu) + gate.sum()
 
 
-LAYERS = {"experts": (routed_experts, layer_inputs), "unfused": (unfused, layer_inputs)}
+def with_matrices(*inputs):
+    """Every input needs a gradient."""
+    return adapted(*inputs) + inputs[3].sum() + inputs[4].sum()
+
+
+LAYERS = {
+    "experts": (routed_experts, layer_inputs),
+    "unfused": (unfused, layer_inputs),
+    "adapted": (with_matrices, adapted_inputs),
+    "joint": (lambda *inputs: torch.cat(joint(*inputs), 1), PRODUCTS["joint"][1]),
+}
 
 
 @pytest.mark.gpu

@@ -2,9 +2,6 @@ import copy
 
 import pytest
 import torch
-from triton import compile as compile_kernel
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from tests.titan import models
 from titan_mxfp8 import convert
@@ -22,14 +19,6 @@ def test_top_k_with_ties_nans_and_infinities(device, T, E, K):
     ids, counts = router.top_k(scores.to(device), K)
     assert ids.tolist() == expected
     assert counts.tolist() == [sum(e in chosen for chosen in expected) for e in range(E)]
-
-
-@pytest.mark.parametrize("architecture", [90, 100])
-def test_the_kernel_compiles(architecture):
-    sizes = {"E": 160, "K": 6, "ROWS": 8, "COLS": 256}
-    signature = {"scores": "*fp32", "ids": "*i64", "counts": "*i32", "T": "i32"}
-    source = ASTSource(router._top_k_kernel, signature | dict.fromkeys(sizes, "constexpr"), sizes)
-    assert compile_kernel(source, target=GPUTarget("cuda", architecture, 32)).asm["cubin"]
 
 
 @pytest.mark.parametrize(

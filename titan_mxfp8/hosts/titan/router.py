@@ -3,43 +3,19 @@
 The scores are stock's, in high precision. T tokens, E experts, K experts per token.
 """
 
+from functools import partial
+from typing import Any
+
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from torchtitan.models.moe.moe import TokenChoiceTopKRouter
 
-_VALUES_PER_BLOCK = 2048
-
-
-@triton.jit
-def _top_k_kernel(  # type: ignore[no-untyped-def]
-    scores, ids, counts, T, E: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
-):
-    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    expert = tl.arange(0, COLS)
-    inside = (token[:, None] < T) & (expert[None, :] < E)
-    score = tl.load(scores + token[:, None] * E + expert[None, :], inside, other=0.0)
-    score = tl.where(score == score, score, float("inf"))  # NaN wins, as in `torch.topk`
-    free = inside
-    for k in tl.static_range(K):
-        best = tl.max(tl.where(free, score, float("-inf")), 1)
-        chosen = tl.min(tl.where(free & (score == best[:, None]), expert[None, :], COLS), 1)
-        tl.store(ids + token * K + k, chosen.to(tl.int64), token < T)
-        free = free & (expert[None, :] != chosen[:, None])
-    tl.atomic_add(counts + expert, tl.sum((inside & ~free).to(tl.int32), 0), expert < E, "relaxed")
-
+from titan_mxfp8.backends import top_k as in_triton
+from titan_mxfp8.backends import top_k_reference
 
 # Registered by hand: `custom_op` would add more host time than the kernel takes.
 torch.library.define("titan_mxfp8::top_k", "(Tensor scores, int k) -> (Tensor, Tensor)")
 top_k = torch.ops.titan_mxfp8.top_k.default
-
-
-@torch.library.impl("titan_mxfp8::top_k", "default")
-def _top_k(scores_TE: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each token's `k` best experts, the lower one of a tie first, and each expert's count."""
-    ids_TK = scores_TE.argsort(dim=1, descending=True, stable=True)[:, :k].contiguous()
-    return ids_TK, ids_TK.flatten().bincount(minlength=scores_TE.shape[1]).int()
 
 
 def _empty_outputs(scores_TE: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -47,18 +23,15 @@ def _empty_outputs(scores_TE: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores_TE.new_empty((T, k), dtype=torch.int64), scores_TE.new_zeros(E, dtype=torch.int32)
 
 
-torch.library.register_fake("titan_mxfp8::top_k", _empty_outputs)
-
-
-@torch.library.impl("titan_mxfp8::top_k", "cuda")
-def _top_k_in_triton(scores_TE: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    (T, E), (ids_TK, counts_E) = scores_TE.shape, _empty_outputs(scores_TE, k)
-    columns = triton.next_power_of_2(E)
-    rows = max(_VALUES_PER_BLOCK // columns, 1)
-    with torch.cuda.device_of(scores_TE):
-        launch = _top_k_kernel[(triton.cdiv(T, rows),)]
-        launch(scores_TE.contiguous(), ids_TK, counts_E, T, E, k, rows, columns)
+def _top_k(kernels: Any, scores_TE: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    ids_TK, counts_E = _empty_outputs(scores_TE, k)
+    kernels.top_k(scores_TE, ids_TK, counts_E)
     return ids_TK, counts_E
+
+
+torch.library.register_fake("titan_mxfp8::top_k", _empty_outputs)
+torch.library.impl("titan_mxfp8::top_k", "default", partial(_top_k, top_k_reference))
+torch.library.impl("titan_mxfp8::top_k", "cuda", partial(_top_k, in_triton))
 
 
 class Router(TokenChoiceTopKRouter):

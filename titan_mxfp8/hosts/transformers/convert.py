@@ -12,7 +12,8 @@ from ...nn import conversion
 from ...nn.options import MXFP8, matches
 from ...nn.sharding import check_size
 from ...weights.frozen import FrozenWeight, stored_in_mxfp8
-from . import llama4, lora, setup
+from ...weights.projection import Policy
+from . import attention, llama4, lora, router, setup
 from .experts import NAME, matrices, takes_implementation
 
 _ROUTERS = ("router", "gate", "indexer")
@@ -59,6 +60,7 @@ class Conversion(conversion.Conversion):
             for module in model.modules()
             if isinstance(module, llama4.Llama4TextMoe)
         }
+        self.joined: dict[str, list[Any]] = {}
         super().__init__(model, config)
         for name in self.linears:
             if "forward" in vars(self.modules[name]):
@@ -67,6 +69,28 @@ class Conversion(conversion.Conversion):
                     "a device_map or a tensor-parallel plan gives it. Convert with linears=False, "
                     f'or add "{name}" to exclude.'
                 )
+
+    def apply(self, policy: Policy = Policy()) -> None:  # noqa: B008 (it is a tuple)
+        super().apply(policy)
+        for three in self.joined.values():
+            attention.join(*three)
+
+    def _takes_linear(self, name: str) -> bool:
+        """k and v are often too small to gain, but not as a part of q."""
+        parent, _, last = name.rpartition(".")
+        if last in attention.NAMES and (three := self._joint(parent)):
+            check_size(name, "an input width", three[0].in_features)
+            self.joined[parent] = three
+            return True
+        return super()._takes_linear(name)
+
+    def _joint(self, name: str) -> list[Any]:
+        three = attention.projections_of(self.modules[name])
+        kept = [*self.high_precision, *self.config.exclude]
+        if not three or any(matches(f"{name}.{last}", kept) for last in attention.NAMES):
+            return []
+        sizes = three[0].in_features, sum(linear.out_features for linear in three)
+        return three if conversion.is_worth_converting(*sizes, self.config) else []
 
     def _check_model(self, model: nn.Module) -> None:
         super()._check_model(model)
@@ -106,6 +130,10 @@ class Conversion(conversion.Conversion):
             llama4.switch(self.llama4_layers[experts], True)
         experts.mxfp8_options = options
         self.gather(experts, matrices(experts), name)
+        block = name.rpartition(".experts")[0]
+        for last, module in self.modules[block].named_children():
+            if not matches(f"{block}.{last}", self.config.exclude):
+                router.fuse(module, options.backend)
 
     def fuse(self, parent: Any, options: Options) -> None:
         """Each family has an MLP class of its own, and nothing says what one computes."""
