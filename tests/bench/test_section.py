@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 from matplotlib.figure import Figure
 
+from titan_mxfp8.tools.bench import timing
 from titan_mxfp8.tools.bench.report import chart, geometric_means
 from titan_mxfp8.tools.bench.section import OURS, RATIO, Settings, race, relative_error
 
@@ -50,3 +53,15 @@ def test_the_chart_gives_every_arm_a_bar_and_a_colour(tmp_path, monkeypatch):
     layer = [{"case": "x", "arm": arm, "ms": 1.0} for arm in arms]
     chart({"machine": {"device": "CPU"}, "sections": {"layer": layer}}, tmp_path / "layer.png")
     assert len({bar.get_facecolor() for bar in figures[0].axes[0].patches}) == len(arms)
+
+
+def test_long_steps_take_turns_and_one_pause_moves_no_figure(monkeypatch):
+    calls = []
+
+    def step(seconds):
+        calls.append(seconds + 100 * (len(calls) == 7))
+
+    monkeypatch.setattr(timing, "_tick", lambda device: float(sum(calls)))
+    steps = [partial(step, 1), partial(step, 2)]
+    assert timing.medians(steps, torch.device("cpu"), 2.0) == [1e3, 2e3]
+    assert [seconds % 100 for seconds in calls] == [1, 2] * 7

@@ -1,8 +1,8 @@
 """Whole steps of a Transformers Qwen3-MoE model: fine-tuning, LoRA and `generate`."""
 
 import gc
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,11 +10,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from titan_mxfp8 import convert
-from titan_mxfp8.hosts.transformers import lora
+from titan_mxfp8.hosts.transformers import lora, router
 
 from .section import OURS, Row, Settings, Shape, Step, race, relative_error
+from .timing import medians
 from .training import compile_backend
 
+Arms = Mapping[str, Callable[[], Step]]
+Error = Callable[[Any], float]
 PEER = "grouped_mm"
 # Qwen3-30B's. The vocabulary is cut with the layers, so the head keeps its share of a step.
 LAYERS, WORDS, HEAD = 48, 151936, 128
@@ -25,6 +28,8 @@ def _converted(model: Any, options: dict[str, Any]) -> Any:
     """The peer has no options, or gets all that `convert` does outside MXFP8."""
     if options == {"experts": False}:
         lora.fuse_linears(model.modules())
+        for module in model.modules():
+            router.fuse(module, "auto")
     elif options:
         convert(model, **options)
     return model
@@ -132,14 +137,33 @@ def _cases(models: _Models) -> dict[str, tuple[Callable[..., Step], dict[str, An
     """What builds each step, and its arms beside ours and the peer."""
     linears = {"ours, linears": {"linears": True}}
     frozen = {"ours, frozen in MXFP8": {"frozen": "mxfp8"}}
-    # Fused adapters on linears owe nothing to MXFP8, so a peer gets them too.
+    # The fused router and adapters on linears owe nothing to MXFP8, so a peer gets them too.
     fused = {f"{PEER}, fused": {"experts": False}}
     return {
         "full step": (partial(models.full, False), linears),
         "full step, compiled": (partial(models.full, True), linears),
         "LoRA step": (models.lora, frozen | fused),
-        "generate": (models.generate, frozen),
+        "generate": (models.generate, {}),
     }
+
+
+def _alone(settings: Settings, case: str, arms: Arms, error: Error) -> Iterator[Row]:
+    def clock(step: Step, *rest: Any) -> float:
+        return medians([step], *rest)[0]
+
+    return race(settings, case, arms, error, figures=partial(_peak, settings), clock=clock)
+
+
+def _in_turns(settings: Settings, case: str, arms: Arms, error: Error) -> Iterator[Row]:
+    """For arms that all wait for the host, and that fit in memory together."""
+    built = {name: cache(build) for name, build in arms.items() if settings.runs(name)}
+
+    @cache
+    def times() -> dict[Step, float]:
+        steps = [build() for build in built.values()]
+        return dict(zip(steps, medians(steps, settings.device, settings.seconds), strict=True))
+
+    return race(settings, case, built, error, clock=lambda step, *_: times()[step])
 
 
 def run(settings: Settings, shape: Shape) -> Iterator[Row]:
@@ -147,4 +171,4 @@ def run(settings: Settings, shape: Shape) -> Iterator[Row]:
         variants = {OURS: {"experts": True}, **more, PEER: {}}
         arms = {name: partial(build, **options) for name, options in variants.items()}
         error = partial(relative_error, expected=build()())
-        yield from race(settings, case, arms, error, figures=partial(_peak, settings))
+        yield from (_in_turns if case == "generate" else _alone)(settings, case, arms, error)

@@ -48,6 +48,9 @@ class Settings:
     shapes: Sequence[Shape] = ()  # the user's; a section has its own defaults. TINY on a CPU.
     arms: Sequence[str] = ()  # run only these, and ours
 
+    def runs(self, arm: str) -> bool:
+        return not self.arms or arm in (OURS, *self.arms)
+
 
 def describe(error: Exception) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 200, placeholder=" ...")
@@ -71,6 +74,7 @@ def race(
     *,
     tolerance: float = TOLERANCE,
     figures: Callable[[Any, float], Row] = lambda step, ms: {},
+    clock: Callable[[Step, torch.device, float], float] = milliseconds,
 ) -> Iterator[Row]:
     """Check and time the ways to do one job. An arm that fails gets a note in place of a time.
 
@@ -83,12 +87,12 @@ def race(
         off = error(step())
         if not off <= (tolerance if name == OURS else TOLERANCE):
             return {"error": off, "note": "wrong result, so not timed"}
-        ms = milliseconds(step, settings.device, settings.seconds)
+        ms = clock(step, settings.device, settings.seconds)
         return {"ms": ms, RATIO: None, **figures(step, ms), "error": off}
 
     ours = None
     for name in arms:
-        if settings.arms and name not in (OURS, *settings.arms):
+        if not settings.runs(name):
             continue
         try:
             row = measure(name)

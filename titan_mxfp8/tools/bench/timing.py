@@ -1,28 +1,39 @@
 """Clocks: for a whole step, and for each kernel in it."""
 
 import math
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
+
+_FEWEST_TURNS = 5
+
+
+def _tick(device: torch.device) -> Any:
+    """A moment on the device's own clock."""
+    if device.type == "cpu":
+        return time.perf_counter()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def _between(start: Any, end: Any) -> float:
+    if isinstance(start, float):
+        return (end - start) * 1e3
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 def _timed(step: Callable[[], object], device: torch.device, warm_up: int, repeats: int) -> float:
     for _ in range(warm_up):
         step()
-    if device.type == "cpu":
-        began = time.perf_counter()
-        for _ in range(repeats):
-            step()
-        return (time.perf_counter() - began) * 1e3 / repeats
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
+    start = _tick(device)
     for _ in range(repeats):
         step()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats
+    return _between(start, _tick(device)) / repeats
 
 
 def repeats_in(seconds: float, step: Callable[[], object], device: torch.device) -> int:
@@ -41,6 +52,31 @@ def milliseconds(step: Callable[[], object], device: torch.device, seconds: floa
     with torch.autograd.set_multithreading_enabled(False):
         repeats = repeats_in(seconds / 2, step, device)
         return _timed(step, device, repeats, repeats)
+
+
+def medians(
+    steps: Sequence[Callable[[], object]], device: torch.device, seconds: float
+) -> list[float]:
+    """`milliseconds` for long steps, of which few fit, called in turns.
+
+    One pause of Python's garbage collector would move their mean by a fifth. In turns, a host
+    whose speed drifts does so for all.
+    """
+
+    def turn() -> None:
+        for step in steps:
+            step()
+
+    with torch.autograd.set_multithreading_enabled(False):
+        turns = max(math.ceil(seconds * 1e3 / 2 / _timed(turn, device, 1, 1)), 1)
+        for _ in range(turns - 2):
+            turn()
+        ticks = [_tick(device)]
+        for step in [*steps] * max(turns, _FEWEST_TURNS if seconds else 1):
+            step()
+            ticks.append(_tick(device))
+    times = [_between(*pair) for pair in pairwise(ticks)]
+    return [statistics.median(times[index :: len(steps)]) for index in range(len(steps))]
 
 
 def launches(
