@@ -24,6 +24,7 @@ from titan_mxfp8.tools.rehearse.wire import Wire
 def launch_with(**by_rank):
     """Gives each variable its value for this rank. None leaves it out."""
     nodes._known.clear()
+    nodes._own_node.clear()
     for name in ("GROUP_RANK", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
         if name in by_rank and (value := by_rank[name][dist.get_rank()]) is not None:
@@ -47,7 +48,8 @@ class Hops(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in ("all_to_all_single", "alltoall_base_"):
             self.sends.append(sends := args[2 if name == "all_to_all_single" else 4])
-            self.events.append("near" if sends[dist.get_rank() ^ 1] else "far")
+            is_near = len(sends) == 2 or sends[dist.get_rank() ^ 1]
+            self.events.append("near" if is_near else "far")
         elif name in ("sin", "cos", "weight_grad"):
             self.events.append(name)
         return func(*args, **(kwargs or {}))
@@ -86,6 +88,19 @@ def a_token_crosses_once_and_other_work_runs_meanwhile(device):
     assert far == [once, replies, once, replies, replies]
 
 
+def the_hop_within_a_node_can_have_its_own_group(device):
+    inputs = layer_inputs(device, T=96, E=8, K=3)
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        with Hops() as hops:
+            runs.append(cases.assert_same_as_one_process(inputs, [40, 0, 23, 33]))
+        nodes.make_node_groups(dist.group.WORLD, device)
+    assert_same(*runs)
+    assert [len(sends) for sends in hops.sends] == [4, 2, 2, 4, 4, 2, 2, 2, 4, 4]
+    on_nodes(device, 2, 2)
+
+
 def one_hop_where_two_would_gain_nothing(device):
     for sizes, top_k, expected in [([4], 2, 1), ([1] * 4, 2, 1), ([2, 2], 1, 1), ([2, 2], 2, 2)]:
         on_nodes(device, *sizes)
@@ -102,6 +117,7 @@ def test_two_nodes_of_two_ranks(device):
         (cases.every_token_to_rank_0,),
         (cases.a_nan_stays_with_its_token,),
         (a_token_crosses_once_and_other_work_runs_meanwhile,),
+        (the_hop_within_a_node_can_have_its_own_group,),
         (cases.one_host_sync, True),
         *[(cases.checkpointing, saves, 2) for saves in BOTH],
     ]
@@ -168,6 +184,8 @@ def trained(ranks_per_node, *options):
     trainer.metrics_processor.log = lambda *args, **kw: (norms.append(args[3]), log(*args, **kw))
     run = [*losses(trainer).values(), *norms]
     assert list(nodes._known.values()) == [ranks_per_node]
+    has_relays = ranks_per_node < trainer.parallel_dims.ep
+    assert [group.size() for group in nodes._own_node.values()] == [ranks_per_node] * has_relays
     return run
 
 

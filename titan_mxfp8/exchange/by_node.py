@@ -20,6 +20,7 @@ from . import pieces
 from .all_to_all import AllToAll, both
 from .counts import Counts
 from .interface import Exchange, Grads, InFlight, Replies, Terms, Visitors
+from .nodes import node_group
 from .streams import aside
 from .wire import Splits
 
@@ -44,12 +45,12 @@ class ByNode(Exchange):
     def _plan_within(self, ids_UK: Tensor) -> AllToAll:
         """The ids count from this node's first expert, and are -1 for another node's."""
         L, E, group = self.L, self.terms.experts_per_rank, self.counts.group
-        (_, theirs), first = self.counts.agreed, group.rank() // L * L
-        receives, sends = [0] * group.size(), [0] * group.size()
+        (_, theirs), hop = self.counts.agreed, node_group(group) or group
+        receives, sends, first = [0] * hop.size(), [0] * hop.size(), hop.rank() // L * L
         for index in range(L):
             receives[first + index] = sum(theirs[RANK][index::L])
             sends[first + index] = sum(theirs[FAN_OUT + index])
-        load = self.counts.load(RANK)._replace(splits=Splits(receives, sends, group))
+        load = self.counts.load(RANK)._replace(splits=Splits(receives, sends, hop))
 
         # `destinations` refuses -1, so those slots go to one more rank, which is then struck out.
         self.is_away_UK = ids_UK < 0

@@ -3,12 +3,21 @@
 import math
 import os
 from itertools import groupby
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+T = TypeVar("T")
 _known: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
+_own_node: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+def gathered(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def _variable(name: str) -> int:
@@ -44,3 +53,28 @@ def ranks_per_node(group: dist.ProcessGroup, device: torch.device) -> int:
         sizes = [1 if node is None else len(list(ranks)) for node, ranks in nodes]
         size = _known[group] = math.gcd(*sizes)
     return size
+
+
+def _ranks_here(group: dist.ProcessGroup, device: torch.device) -> list[int]:
+    """Those on this node, if they are a hop of their own. A new group would sort them."""
+    size, ranks = ranks_per_node(group, device), dist.get_process_group_ranks(group)
+    first = group.rank() // size * size
+    return ranks[first : first + size] if 1 < size < len(ranks) and ranks == sorted(ranks) else []
+
+
+def make_node_groups(group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """A group does one collective at a time, so the hop within a node gains from one of its own.
+
+    Every rank of the job must call this at once, which only a host can promise. One that has no
+    experts passes None.
+    """
+    own = () if group is None else tuple(_ranks_here(group, device))
+    for ranks in dict.fromkeys(filter(None, gathered(own, None))):
+        made = dist.new_group(ranks)
+        if group is not None and ranks == own:
+            _own_node[group] = made
+
+
+def node_group(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
+    """That of its ranks on this node, if one was made."""
+    return _own_node.get(group)

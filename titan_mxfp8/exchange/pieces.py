@@ -43,4 +43,4 @@ def for_one_hop(rows: int, width: int) -> Pieces:
 
 def for_two_hops(rows: int, width: int) -> Pieces:
     """The network is slower, so a piece travels for as long as a larger one takes to compute."""
-    return _cut(width, [1 / 9, 3 / 8]) if 2 * rows * width >= 2 * FOR_NCCL else WHOLE
+    return _cut(width, [1 / 6, 1 / 2]) if 2 * rows * width >= 2 * FOR_NCCL else WHOLE

@@ -23,7 +23,7 @@ from .. import compat
 from ..backends import backend_name
 from ..errors import UsageError
 from ..formats import Outboxes
-from .nodes import spans_nodes
+from .nodes import gathered, spans_nodes
 from .streams import urgent_stream
 
 T = TypeVar("T")
@@ -41,15 +41,9 @@ class NoPeerMemory(UsageError):
         self.reason = reason
 
 
-def _gathered(value: T, group: dist.ProcessGroup | None) -> list[T]:
-    values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
 def first_reason(reason: str | None, group: dist.ProcessGroup | None) -> str | None:
     """Among the ranks of the group, or with None of the whole job. A collective."""
-    return next(filter(None, _gathered(reason, group)), None)
+    return next(filter(None, gathered(reason, group)), None)
 
 
 def refuse_together(reason: str | None, group: dist.ProcessGroup) -> None:
@@ -98,7 +92,7 @@ class Window:
         refuse_together(unfit(group, device, backend), group)
         from ..backends.cuda_peers import has_atomics  # only CUDA builds of torch can import it
 
-        names, indices = zip(*_gathered((socket.gethostname(), device.index), group), strict=True)
+        names, indices = zip(*gathered((socket.gethostname(), device.index), group), strict=True)
         if len(set(names)) > 1:
             raise NoPeerMemory("the expert-parallel group spans machines")
         others = set(indices) - {device.index}

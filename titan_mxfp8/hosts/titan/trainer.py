@@ -13,12 +13,14 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools.logging import logger
 from torchtitan.train import Trainer
 
+from titan_mxfp8.exchange.nodes import make_node_groups
 from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.balance import balance
 from titan_mxfp8.hosts.titan.checkpoints import Checkpointer, check_settings
 from titan_mxfp8.hosts.titan.graphs import use_graphs, wants_graphs
 from titan_mxfp8.hosts.titan.lookahead import load_batches_on_a_side_stream
 from titan_mxfp8.hosts.titan.model_args import model_args_of
+from titan_mxfp8.hosts.titan.moe import Experts
 
 
 def extend_trainers() -> None:
@@ -39,6 +41,8 @@ def _extend(trainer_class: type[Trainer]) -> None:
             logger.warning('MXFP8 is off and [mxfp8] has no effect: no converter is "mxfp8".')
         build(trainer, job_config)
         balance(trainer)
+        if is_on and trainer.parallel_dims.ep_enabled and job_config.comm.mode == "default":
+            make_node_groups(_expert_group(trainer), trainer.device)
         if type(trainer.checkpointer) is CheckpointManager:
             Checkpointer.install(trainer)
             if dist.get_backend() != "fake":  # whose collectives leave any bits
@@ -52,6 +56,14 @@ def _extend(trainer_class: type[Trainer]) -> None:
 
     trainer_class.__init__ = __init__
     trainer_class.train_spec = _SpecOfTheJob()
+
+
+def _expert_group(trainer: Trainer) -> dist.ProcessGroup | None:
+    """A pipeline stage may have no converted experts."""
+    modules = (module for part in trainer.model_parts for module in part.modules())
+    return next(
+        (m.ep_mesh.get_group() for m in modules if isinstance(m, Experts) and m.ep_mesh), None
+    )
 
 
 class _SpecOfTheJob:

@@ -24,7 +24,7 @@ from titan_mxfp8.backends import select
 from titan_mxfp8.backends.reference import routed
 from titan_mxfp8.exchange import peers, pieces
 from titan_mxfp8.exchange.interface import Columns, Piece, Replies, Terms, Visitors
-from titan_mxfp8.exchange.nodes import ranks_per_node
+from titan_mxfp8.exchange.nodes import make_node_groups, ranks_per_node
 from titan_mxfp8.exchange.peers import Needs
 from titan_mxfp8.exchange.planning import plan
 from titan_mxfp8.exchange.window import NoPeerMemory
@@ -194,6 +194,7 @@ def run(settings: Settings) -> Iterator[Row]:
         settings = replace(settings, device=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         torch.cuda.set_device(settings.device)
     mesh = init_device_mesh(settings.device.type, (ranks,))
+    make_node_groups(mesh.get_group(), settings.device)
     torch.manual_seed(mesh.get_rank())
     for shape in shapes:
         yield from _across(settings, shape, mesh)
