@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..backends import select
-from ..compat import ShardedParameter
+from ..compat import fsdp
+from ..compat.fsdp import ShardedParameter
 from ..formats import BLOCK, E4M3, Placement
 from .gathered import GatheredWeight
 
@@ -38,11 +39,11 @@ def gather_in_mxfp8(
 ) -> None:
     """Have FSDP, if it is applied later, gather these weights of `module` as `GatheredWeight`s."""
     module.mxfp8_all_gather = _Request(tuple(names), label, backend)  # type: ignore[assignment]
-    compat.on_fsdp_groups(_attach)
+    fsdp.on_groups(_attach)
 
 
-def _attach(parameters: list[ShardedParameter]) -> None:
-    if ours := list(filter(_travels_in_mxfp8, parameters)):
+def _attach(fsdp_group: fsdp.Group) -> None:
+    if ours := list(filter(_travels_in_mxfp8, fsdp_group.parameters())):
         group = _Group(ours)
         for index, parameter in enumerate(ours):
             parameter.attach(_Hooks(group, index))
@@ -95,7 +96,7 @@ class _Group:
         self.backend = select(self.device, first.module.mxfp8_all_gather.backend)  # type: ignore[union-attr]
         self.placements, self.padded, self.scale_starts = [], [], [0]
         self.value_counts: list[int] = []
-        for _, _, shape, dim, *_ in parameters:
+        for shape, dim in [(p.shape, p.dim) for p in parameters]:
             starts = sum(self.value_counts), self.scale_starts[-1]
             self.placements.append(place(shape, dim, self.ranks.rank(), self.ranks.size(), *starts))
             lengths = [-(-n // self.ranks.size()) if d == dim else n for d, n in enumerate(shape)]

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from .. import compat
 from ..backends import select
 from ..backends.replay import replayed
+from ..compat import fsdp
 from ..formats import TiedTiles, Tiles
 from ..ops import stages
 from ..ops.library import Runner
 from ..ops.stages import Factors, Gradient, Matrix, Storage
 from .gathered import GatheredWeight
+from .reduce_scatter import Reduction, reduction_of
 
 
 class Policy(NamedTuple):
@@ -23,10 +25,12 @@ class Policy(NamedTuple):
     keep_casts: bool = True
     # Let the GEMM add to an fp32 `.grad`. DDP, which hooks into autograd's own addition, cannot.
     add_to_grad: bool = False
+    # Under FSDP, what takes a gradient from the GEMM in autograd's place.
+    reduction: Reduction | None = None
 
     def of(self, module: nn.Module) -> "Policy":
         """To keep a cast of FSDP's gathered weight would undo the resharding."""
-        return Policy(False, False) if compat.is_under_fsdp(module) else self
+        return Policy(False, False, reduction_of(module)) if fsdp.manages(module) else self
 
 
 def _data(weight: Tensor) -> Tensor | Tiles:
@@ -63,10 +67,11 @@ class Projection(NamedTuple):
         return cast_matrix(run_on, self.matrix(), keep)
 
     def sink(self) -> "Sink":
-        adds = self.policy.add_to_grad and not torch.compiler.is_compiling()
-        leaves = self.parameters if adds and all(p.is_leaf for p in self.parameters) else ()
+        _, adds, reduction = self.policy
+        is_direct = (adds or reduction is not None) and not torch.compiler.is_compiling()
+        leaves = self.parameters if is_direct and all(p.is_leaf for p in self.parameters) else ()
         wraps = [compat.sharded_like(parameter) for parameter in self.parameters]
-        return Sink(self.storage, self.parameters[0].dtype, leaves, wraps)
+        return Sink(self.storage, self.parameters[0].dtype, leaves, wraps, reduction)
 
 
 class Target(NamedTuple):
@@ -74,17 +79,18 @@ class Target(NamedTuple):
 
     storage: Storage
     dtype: torch.dtype
-    grads: list[Any] | None  # those that the GEMM adds to
+    grads: list[Any] | None  # where the GEMM puts it, if autograd does not get it
+    adds: bool = True  # to what they hold
 
 
 @replayed
 def write_gradient(run_on: Runner, factors: Factors, target: Target) -> Gradient | None:
-    """None if it was added to the target's `grads`."""
-    storage, dtype, grads = target
+    """None if it went to the target's `grads`."""
+    storage, dtype, grads, adds = target
     if grads is None:
         return stages.weight_grad(run_on, factors, storage, dtype)
     backend = select(factors.rows.values.device, run_on) if isinstance(run_on, str) else run_on
-    stages.write_weight_grad(backend, factors, storage, grads, accumulate=True)
+    stages.write_weight_grad(backend, factors, storage, grads, accumulate=adds)
     return None
 
 
@@ -93,16 +99,25 @@ class Sink(NamedTuple):
 
     storage: Storage
     dtype: torch.dtype
-    leaves: Sequence[Tensor]  # those whose `.grad` the GEMM may add to
+    leaves: Sequence[Tensor]  # those whose gradients may skip autograd
     wraps: Sequence[Callable[[Tensor], Tensor] | None]
+    reduction: Reduction | None = None
 
     def target(self, needs: Sequence[bool]) -> Target | None:
-        """None if no parameter needs its gradient."""
+        """None if no parameter needs its gradient. Otherwise the caller must write to it."""
         if self.leaves and all(needs) and compat.fills_every_grad():
-            grads = [_addable_grad(leaf) for leaf in self.leaves]
-            if all(grad is not None for grad in grads):
-                return Target(self.storage, self.dtype, grads)
+            return Target(self.storage, self.dtype, *self._past_autograd())
         return Target(self.storage, self.dtype, None) if any(needs) else None
+
+    def _past_autograd(self) -> tuple[list[Tensor] | None, bool]:
+        """A target's `grads` and `adds`."""
+        if self.reduction is None:
+            return _addable_grads(self.leaves), True
+        if (parameters := self.reduction.take(self.leaves)) is None:
+            return None, True
+        if self.reduction.is_local and (grads := _addable_grads([p.sharded for p in parameters])):
+            return grads, True
+        return self.reduction.inputs(parameters)
 
     def for_autograd(self, fresh: Any) -> list[Tensor | None]:
         """From `write_gradient`: one for each parameter, or None where nothing is left to do."""
@@ -121,9 +136,13 @@ class Sink(NamedTuple):
         return self.for_autograd(fresh)
 
 
-def _addable_grad(leaf: Tensor) -> Tensor | None:
-    grad = leaf.grad
-    if type(grad) is not Tensor or compat.has_gradient_hooks(leaf):  # they would not be called
+def _addable_grads(leaves: Sequence[Tensor]) -> list[Tensor] | None:
+    if any(map(compat.has_gradient_hooks, leaves)):  # they would not be called
         return None
-    fits = grad.dtype == torch.float32 and grad.is_contiguous() and grad.data_ptr() % 16 == 0
-    return grad if fits else None
+    grads = [compat.shard_of(leaf.grad) for leaf in leaves]
+    return grads if all(map(_is_addable, grads)) else None
+
+
+def _is_addable(grad: Any) -> bool:
+    is_fp32 = type(grad) is Tensor and grad.dtype == torch.float32
+    return is_fp32 and grad.is_contiguous() and grad.data_ptr() % 16 == 0

@@ -21,6 +21,7 @@ from titan_mxfp8.layer.options import Options
 from titan_mxfp8.nn import conversion
 from titan_mxfp8.nn.options import MXFP8
 from titan_mxfp8.nn.sharding import check_size
+from titan_mxfp8.weights.reduce_scatter import reduce_directly
 
 # Exact types: a subclass may compute something else.
 _MOES = (MoE, GptOssMoE)
@@ -82,6 +83,7 @@ class Conversion(conversion.Conversion):
             score_before_experts=moe.score_before_experts, activation=experts.activation()
         )
         self.gather(experts, experts.matrices, self.experts_name(name))
+        reduce_directly(experts)
 
     def fuse(self, parent: Any, options: Options) -> None:
         if type(parent) in _FFNS:

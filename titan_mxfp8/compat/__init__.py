@@ -1,6 +1,6 @@
 """Every private API of torch that the library rests on, and the patches that it makes.
 
-hosts/titan/patches.py has the plugin's patches.
+fsdp.py has those of FSDP, and hosts/titan/patches.py has the plugin's patches.
 """
 
 import inspect
@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._distributed_c10d import ReduceScatterOptions
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -99,6 +100,15 @@ def start_all_to_all(
 def pause_stream(cycles: int) -> None:
     """With one thread of one SM."""
     torch.cuda._sleep(cycles)
+
+
+def reduce_scatter_together(outs: list[Tensor], wholes: list[Tensor], group: Any) -> None:
+    """One collective on the current stream, which sums each of `wholes` and cuts it by rows."""
+    options = ReduceScatterOptions()
+    options.asyncOp = False
+    renamed = getattr(group, "reduce_scatter_single_coalesced", None)
+    if work := (renamed or group.reduce_scatter_tensor_coalesced)(outs, wholes, options):
+        work.wait()
 
 
 def timeout_of(group: ProcessGroup, device: torch.device) -> Callable[[], timedelta]:
@@ -244,64 +254,3 @@ def keep_gradients_in_flight() -> None:
 
     if torch.__version__ >= "2.12":
         aot_autograd.process_inputs = wrapped  # type: ignore[assignment]
-
-
-# FSDP
-
-
-def is_under_fsdp(module: nn.Module) -> bool:
-    return getattr(module, "_is_fsdp_managed_module", False)
-
-
-class ShardedParameter(NamedTuple):
-    """What FSDP knows of one parameter. Under tensor parallelism, `shape` is this rank's."""
-
-    module: nn.Module
-    name: str
-    shape: torch.Size
-    dim: int  # the axis that FSDP cuts
-    group: ProcessGroup
-    device: torch.device
-    reshards_to_fewer_ranks: bool
-    local: Callable[[], Tensor]  # the live shard, without padding
-    attach: Callable[[Any], None]  # gives FSDP an object with its all-gather hooks
-
-
-def _sharded_parameters(group: Any) -> Iterator[ShardedParameter]:
-    for p in group.fsdp_params:
-        if p.mesh_info.shard_mesh_dim is not None:  # or it is replicated, with nothing to gather
-            yield ShardedParameter(
-                p._module_info.module,
-                p._module_info.param_name,
-                p._orig_size,
-                p.fsdp_placement.dim,
-                p.mesh_info.shard_process_group,
-                p.device,
-                p.post_forward_mesh_info not in (None, p.mesh_info),
-                lambda p=p: p.sharded_param._local_tensor,  # type: ignore[misc]
-                lambda hooks, p=p: setattr(p, "mxfp8_hooks", hooks),  # type: ignore[misc]
-            )
-
-
-@cache
-def on_fsdp_groups(callback: Callable[[list[ShardedParameter]], None]) -> None:
-    """Patch: `callback` sees the parameters of each FSDP group before their first all-gather.
-
-    FSDP looks for all-gather hooks on the shard, which usually makes the parameter a tensor
-    subclass, and with it all that the optimizer and the checkpoints touch. Here FSDP alone does.
-    """
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-
-    lazy_init, shard = FSDPParamGroup.lazy_init, vars(FSDPParam)["_sharded_local_tensor"].fget
-
-    def announce(group: Any) -> None:
-        if not hasattr(group, "mxfp8_announced"):
-            group.mxfp8_announced = True
-            callback(list(_sharded_parameters(group)))
-        lazy_init(group)
-
-    FSDPParamGroup.lazy_init = announce  # type: ignore[assignment, method-assign]
-    FSDPParam._sharded_local_tensor = property(  # type: ignore[assignment, method-assign]
-        lambda p: getattr(p, "mxfp8_hooks", None) or shard(p)
-    )
