@@ -1,4 +1,4 @@
-"""What compat.py assumes of torch. Its patches are tested where they act."""
+"""What `compat` assumes of torch. Its patches are tested where they act."""
 
 import pytest
 import torch

@@ -107,6 +107,29 @@ def same_as_unsharded(device, sizes, options, plain=()):
     assert in_mxfp8(seen) == {"gate", "up", "down", "dense"} - set(plain)
 
 
+class Stacks(Layer):
+    """Experts alone, as in their own FSDP group."""
+
+    def __init__(self, device):
+        super().__init__(device, E=3, H=96)
+        self.dense = self.bias = None
+
+    def forward(self, x):
+        weights = Weights(self.gate, self.up, self.down)
+        return apply_experts(x, self.scores, self.ids, weights, OPTIONS)
+
+
+def stacks_by_rows_are_copied_once(device):
+    twin = Stacks(device)
+    shard(layer := copy.deepcopy(twin), dim=1)
+    assert_trains_as_unsharded(layer, twin)
+    with Traffic() as traffic:
+        layer.unshard(async_op=True).wait()
+    assert traffic.all_gather and not {"cat", "split_with_sizes_copy"} & set(traffic.ops)
+    layer.reshard()
+    assert_trains_as_unsharded(layer, twin)
+
+
 def offloaded(device):
     same_as_unsharded(device, {}, {"offload_policy": CPUOffloadPolicy(pin_memory=False)})
 
@@ -231,7 +254,7 @@ def test_on_four_ranks(device):
     ]
     if device.type == "cuda":  # ranks that share a GPU are slow, so only what a GPU could change
         cases = [(same_as_unsharded, *layouts[index]) for index in (0, 4, 7, 10)] + [(offloaded,)]
-    run_cases(4, device, [(a_late_rank,), *cases])
+    run_cases(4, device, [(a_late_rank,), (stacks_by_rows_are_copied_once,), *cases])
 
 
 def test_on_five_ranks():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from . import has_gradient_hooks
+from . import has_gradient_hooks, hidden_from_modes
 
 Hook = Callable[[], None]
 
@@ -201,3 +201,40 @@ def _serve_attached_hooks() -> None:
     FSDPParam._sharded_local_tensor = property(  # type: ignore[assignment, method-assign]
         lambda p: getattr(p, "mxfp8_hooks", None) or shard(p)
     )
+
+
+@cache
+def unpack_stacks_in_one_pass() -> None:
+    """Patch: FSDP copies a weight that is sharded by rows twice on its way out of an all-gather.
+
+    This serves a group of nothing but stacks of matrices with attached hooks, which give bytes.
+    """
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
+
+    copy_out = _fsdp_param_group.foreach_all_gather_copy_out
+    stock_copy = getattr(_fsdp_collectives, "_default_all_gather_output_fn", None)
+
+    def wrapped(result: Any, parameters: list[Any], group: Any, **options: Any) -> None:
+        ranks, gathered = group.size(), result.all_gather_output
+        is_stock = options.get("all_gather_output_fn", stock_copy) is stock_copy
+        if not is_stock or not all(_is_stack_cut_by_rows(p, ranks) for p in parameters):
+            return copy_out(result, parameters, group, **options)
+        if result.all_gather_event is not None:
+            torch.accelerator.current_stream().wait_event(result.all_gather_event)
+        if result.all_gather_work is not None:
+            result.all_gather_work.wait()
+        with hidden_from_modes():
+            pieces = gathered.view(ranks, -1).split(result.all_gather_input_split_sizes, 1)
+            for p, piece in zip(parameters, pieces, strict=True):
+                p.init_all_gather_outputs([piece.shape[1]], [piece.dtype], ranks, piece.device)
+                p.alloc_all_gather_outputs()
+                words = piece.view(torch.int64).view(ranks, p._orig_size[0], -1).transpose(0, 1)
+                # To autograd, a weight that is gathered again is unchanged.
+                p.all_gather_outputs[0].data.view(torch.int64).view_as(words).copy_(words)
+
+    _fsdp_param_group.foreach_all_gather_copy_out = wrapped  # type: ignore[assignment]
+
+
+def _is_stack_cut_by_rows(p: Any, ranks: int) -> bool:
+    shape, dim = p._orig_size, p.fsdp_placement.dim
+    return hasattr(p, "mxfp8_hooks") and (len(shape), dim) == (3, 1) and shape[1] % ranks == 0

@@ -40,6 +40,7 @@ def gather_in_mxfp8(
     """Have FSDP, if it is applied later, gather these weights of `module` as `GatheredWeight`s."""
     module.mxfp8_all_gather = _Request(tuple(names), label, backend)  # type: ignore[assignment]
     fsdp.on_groups(_attach)
+    fsdp.unpack_stacks_in_one_pass()
 
 
 def _attach(fsdp_group: fsdp.Group) -> None:
