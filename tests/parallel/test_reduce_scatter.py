@@ -271,6 +271,25 @@ def one_collective_and_one_input_at_a_time(device):
     assert len(inputs) == 2 and alive == [0, 0, 1, 0, 0, 0]
 
 
+def replayed_from_graphs(device, ranks):
+    """One graph makes the gradients, and one adds to them."""
+    model = shard(build(device), True, ranks, dim=1)
+    inputs, graphs = [batch(model, index) for index in range(2)], []
+    for x in inputs:
+        model(x).square().sum().backward()
+    expected = grads(model)
+    model.zero_grad()
+    for x in inputs:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(
+            graphs[-1], graphs[0].pool() if graphs[1:] else None, capture_error_mode="thread_local"
+        ):
+            model(x).square().sum().backward()
+    for graph in 2 * graphs:
+        graph.replay()
+    torch.testing.assert_close(grads(model), expected, rtol=0, atol=0)
+
+
 def test_on_two_ranks(device):
     layouts = [{"ranks": 1}, {}, {"dim": 1}]
     in_bf16 = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
