@@ -1,6 +1,7 @@
 """Gradients that the GEMM writes for FSDP, against FSDP's own path and the unsharded experts."""
 
 import copy
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -56,12 +57,16 @@ def build(device, **sizes):
     return nn.Sequential(*(Block(device, **sizes) for _ in range(2)))
 
 
+@cache
+def mesh_of(device, ranks):
+    shape = dist.get_world_size() // ranks, ranks
+    return init_device_mesh(device, shape, mesh_dim_names=("other", "fsdp"))
+
+
 def shard(model, direct, ranks=2, dim=0, factor=1, replicas=False, **options):
     """As TorchTitan does under expert parallelism, with `ranks` in each group."""
-    device, options = model[0].gain.device.type, {"mp_policy": MIXED, **options}
-    shape = dist.get_world_size() // ranks, ranks
-    mesh = init_device_mesh(device, shape, mesh_dim_names=("other", "fsdp"))
-    options["mesh"] = mesh if replicas else mesh["fsdp"]
+    mesh = mesh_of(model[0].gain.device.type, ranks)
+    options = {"mp_policy": MIXED, "mesh": mesh if replicas else mesh["fsdp"], **options}
     for block in model:
         gather_in_mxfp8(block.experts, MATRICES, "experts")
         if direct:
@@ -221,6 +226,20 @@ def near_fsdp(device, use, options):
     assert all(error(grads(ours)[name], grad) < 1e-6 for name, grad in grads(stock).items())
 
 
+def with_bf16_master_weights(device, use, ranks):
+    """As TorchTitan's gpt-oss has. With fp32 copies of them, FSDP also rounds only the sum."""
+    plain, policy = build(device).bfloat16(), MixedPrecisionPolicy(torch.float32, torch.float32)
+    ours, stock = (shard(copy.deepcopy(plain), d, ranks, mp_policy=policy) for d in (True, False))
+    with spy_on_autograd() as to_autograd:
+        use(ours)
+    use(stock)
+    if use is accumulated:
+        assert not to_autograd.called
+        torch.testing.assert_close(grads(ours), grads(stock), rtol=0, atol=0)
+    else:  # FSDP gets the term that the GEMM cannot add, so a few roundings differ
+        assert all(error(grads(ours)[name], grad) < 2**-7 for name, grad in grads(stock).items())
+
+
 def same_as_unsharded(device, ranks, dim):
     """With bf16 weights too, the matrices' gradients are never rounded."""
     plain = build(device)
@@ -309,6 +328,8 @@ def test_on_two_ranks(device):
         *[(same_as_fsdp, backward, True, {**layout, "factor": None}) for layout in layouts],
         *[(near_fsdp, called_twice, layout) for layout in layouts],
         (near_fsdp, called_twice_with_no_input_gradient, {}),
+        *[(with_bf16_master_weights, accumulated, ranks) for ranks in (1, 2)],
+        (with_bf16_master_weights, called_twice_with_no_input_gradient, 1),
         (same_as_fsdp, after_a_failure, True, {}),
         (one_collective_and_one_input_at_a_time,),
         *[(same_as_fsdp, use, False, options) for use, options in left_to_fsdp],
@@ -322,10 +343,11 @@ def test_on_four_ranks():
 
 
 def the_trainer_takes_it(*options):
-    trainer = tiny_trainer("--training.steps=1", "--training.global_batch_size=8", *options)
-    with spy_on_autograd() as to_autograd:
-        losses(trainer)
-    assert not to_autograd.called
+    for name in ("deepseek_v3", "gpt_oss", "llama4", "qwen3"):
+        trainer = tiny_trainer(f"--model.name={name}", "--training.steps=1", *options)
+        with spy_on_autograd() as to_autograd:
+            losses(trainer)
+        assert not to_autograd.called, name
 
 
 def test_the_trainer_takes_it_under_expert_parallelism():

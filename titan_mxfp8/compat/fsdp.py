@@ -67,11 +67,14 @@ class ShardedParameter(NamedTuple):
         self.state.mxfp8_hooks = hooks
 
     def has_plain_gradient(self) -> bool:
-        """Whether it is reduced and kept in fp32 on the device, and FSDP holds no term of it."""
-        p, policy = self.state, self.state.mp_policy
-        dtypes = {policy.reduce_dtype or policy.param_dtype, getattr(p, "sharded_grad_dtype", None)}
+        """Whether it is reduced in fp32, stays on the device, and has no term that FSDP holds."""
+        p, policy, dtype = self.state, self.state.mp_policy, self.sharded.dtype
+        # With none given, torch 2.11 reduces in the unsharded dtype, and 2.16 in the sharded one.
+        reduced_in = {policy.reduce_dtype or own for own in (policy.param_dtype or dtype, dtype)}
         return (
-            {p.orig_dtype, *dtypes} <= {torch.float32, None}
+            reduced_in == {torch.float32}
+            and dtype in (torch.float32, torch.bfloat16)
+            and getattr(p, "sharded_grad_dtype", dtype) == dtype
             and not p.offload_to_cpu
             and not has_gradient_hooks(p._unsharded_param)
             and p._unsharded_param.grad is None
@@ -80,6 +83,7 @@ class ShardedParameter(NamedTuple):
 
     def accumulate(self, grad: Tensor) -> None:
         """Takes the shard of a reduced gradient, as FSDP's own reduction ends."""
+        grad = grad.to(self.sharded.dtype)
         if self.sharded.grad is None:
             self.sharded.grad = self.state.to_sharded_dtensor(grad)
         else:

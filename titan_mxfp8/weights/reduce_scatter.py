@@ -80,7 +80,7 @@ class Reduction:
         found = [p for weight in weights if (p := self.group.find(weight)) is not None]
         if len(found) < len(weights) or not self.group.reduces_plainly():
             return None
-        if not all(p.has_plain_gradient() and _is_cut_evenly_by_rows(p) for p in found):
+        if not all(map(self._serves, found)):
             return None
         _in_flight.join()
         self.group.wait_for_own_reduction()
@@ -92,8 +92,17 @@ class Reduction:
         for p in parameters:
             if p not in self.written:
                 new = torch.zeros if adds else torch.empty
-                self.written[p] = new(p.shape, dtype=torch.float32, device=p.device)
+                self.written[p] = new(p.shape, dtype=self._dtype(p), device=p.device)
         return [self.written[p] for p in parameters], adds
+
+    def _serves(self, p: ShardedParameter) -> bool:
+        is_cut_evenly_by_rows = p.dim < 2 and p.shape[p.dim] % p.group.size() == 0
+        can_write = p not in self.written or self._dtype(p) == torch.float32  # no GEMM adds to bf16
+        return is_cut_evenly_by_rows and can_write and p.has_plain_gradient()
+
+    def _dtype(self, p: ShardedParameter) -> torch.dtype:
+        """One rank sums nothing: what the GEMM writes is the sharded gradient."""
+        return p.sharded.dtype if self.is_local else torch.float32
 
     def _reduce(self) -> None:
         if not self.written:
@@ -119,10 +128,6 @@ class Reduction:
     def _abandon(self) -> None:
         _in_flight.join()
         self.written.clear()
-
-
-def _is_cut_evenly_by_rows(parameter: ShardedParameter) -> bool:
-    return parameter.dim < 2 and parameter.shape[parameter.dim] % parameter.group.size() == 0
 
 
 def _by_rows(grads: dict[ShardedParameter, Tensor]) -> list[Tensor]:
