@@ -290,6 +290,18 @@ def one_collective_and_one_input_at_a_time(device):
     assert len(inputs) == 2 and alive == [0, 0, 1, 0, 0, 0]
 
 
+def on_a_late_stream(device):
+    """The collective's input is not reused, nor its result read, before it has run."""
+    reduce = compat.reduce_scatter_together
+
+    def late(*arguments):
+        torch.cuda._sleep(2 * 10**8)  # cycles
+        reduce(*arguments)
+
+    with mock.patch.object(compat, "reduce_scatter_together", late):
+        same_as_fsdp(device, accumulated, True, {"dim": 1})
+
+
 def replayed_from_graphs(device, ranks):
     """One graph makes the gradients, and one adds to them."""
     model = shard(build(device), True, ranks, dim=1)
@@ -334,7 +346,10 @@ def test_on_two_ranks(device):
         (one_collective_and_one_input_at_a_time,),
         *[(same_as_fsdp, use, False, options) for use, options in left_to_fsdp],
     ]
-    run_cases(2, device, cases[:6] if device.type == "cuda" else cases)  # a shared GPU is slow
+    if device.type == "cuda":  # ranks that share a GPU are slow, so only what a GPU could change
+        cases = [*cases[:5], (with_bf16_master_weights, accumulated, 1), (on_a_late_stream,)]
+        cases += [(replayed_from_graphs, ranks) for ranks in (1, 2)]
+    run_cases(2, device, cases)
 
 
 def test_on_four_ranks():

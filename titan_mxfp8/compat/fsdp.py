@@ -146,25 +146,28 @@ class Group:
         self._state._wait_for_post_backward()
 
     def free_last_input(self) -> None:
-        """That of the group before. torch 2.11 keeps it if this one has nothing to reduce."""
+        """Of FSDP's last reduce-scatter. torch 2.11 would keep it until FSDP's next one."""
         shared = self._state.comm_ctx
         if last := getattr(shared, "reduce_scatter_state", None):
             self.streams.current_stream().wait_event(last.event)
             shared.reduce_scatter_state = None
 
-    def around_reduction(self, before: Hook, after: Hook = lambda: None) -> None:
-        self._wrap("post_backward", before, after)
+    def before_reduction(self, hook: Hook) -> None:
+        self._wrap("post_backward", before=hook)
+
+    def after_reduction(self, hook: Hook) -> None:
+        self._wrap("post_backward", after=hook)
 
     def on_finish(self, hook: Hook) -> None:
         """When FSDP waits for its reductions, which is before the last `backward()` returns."""
-        self._wrap("finalize_backward", hook)
+        self._wrap("finalize_backward", before=hook)
 
     def on_reset(self, hook: Hook) -> None:
         """When the user drops a pass that failed. torch 2.11 cannot go on after one."""
         if hasattr(self._state, "_reset_iter_state"):
-            self._wrap("_reset_iter_state", hook)
+            self._wrap("_reset_iter_state", before=hook)
 
-    def _wrap(self, name: str, before: Hook, after: Hook = lambda: None) -> None:
+    def _wrap(self, name: str, before: Hook = lambda: None, after: Hook = lambda: None) -> None:
         """Patch: of this group alone."""
         method = getattr(self._state, name)
 
@@ -223,8 +226,9 @@ def unpack_stacks_in_one_pass() -> None:
         is_stock = options.get("all_gather_output_fn", stock_copy) is stock_copy
         if not is_stock or not all(_is_stack_cut_by_rows(p, ranks) for p in parameters):
             return copy_out(result, parameters, group, **options)
-        if result.all_gather_event is not None:
-            torch.accelerator.current_stream().wait_event(result.all_gather_event)
+        # Not `torch.accelerator`, whose streams in torch 2.11 do not wait for a `torch.cuda.Event`.
+        if (event := result.all_gather_event) is not None:
+            torch.get_device_module(gathered.device).current_stream().wait_event(event)
         if result.all_gather_work is not None:
             result.all_gather_work.wait()
         with hidden_from_modes():

@@ -30,7 +30,7 @@ def _attach(group: fsdp.Group) -> None:
     module, *others = group.modules
     if not others and hasattr(module, "mxfp8_reduction"):
         module.mxfp8_reduction = Reduction(group)
-    group.around_reduction(_in_flight.let_one_group_pass)
+    group.before_reduction(_in_flight.let_one_group_pass)
     group.on_finish(_in_flight.join)
 
 
@@ -68,7 +68,7 @@ class Reduction:
         self.group = group
         self.written: dict[ShardedParameter, Tensor] = {}
         # Ours goes last, or the next group would wait for it while it waits for the biases'.
-        group.around_reduction(group.free_last_input, self._reduce)
+        group.after_reduction(self._reduce)
         group.on_reset(self._abandon)
 
     @property
@@ -83,6 +83,7 @@ class Reduction:
         if not all(map(self._serves, found)):
             return None
         _in_flight.join()
+        self.group.free_last_input()
         self.group.wait_for_own_reduction()
         return found
 
