@@ -104,6 +104,11 @@ def test_k_computes_for_itself_unless_q_has_just_seen_its_input():
     assert torch.equal(own.k_proj(x), MXFP8Linear.forward(own.k_proj, x))
 
 
+def test_a_copy_of_q_alone_can_move():
+    q = copy.deepcopy(attention_of(convert(wide(), **LINEARS)).q_proj).to("meta")
+    assert q(torch.empty(3, q.in_features, device="meta")).shape == (3, q.out_features)
+
+
 def test_an_excluded_one_leaves_the_others_apart():
     model = convert(wide(), exclude=["v_proj"], **LINEARS)
     kinds = [type(getattr(attention_of(model), f"{name}_proj")) for name in "qkv"]

@@ -75,6 +75,8 @@ def test_the_bf16_section_is_for_that_arm_and_yields_to_the_command_line(tmp_pat
     for words, mode in (([], "full"), ([f"--{key}", "selective"], "selective")):
         config = load_config(tmp_path / "run.toml", words, bf16=True)
         assert config.activation_checkpoint.mode == mode
+    words = ["--bf16.activation_checkpoint.selective_ac_option", "4"]
+    assert load_config("demo", words, bf16=True).activation_checkpoint.selective_ac_option == "4"
 
 
 def test_bf16_removes_only_the_mxfp8_converters():

@@ -81,14 +81,16 @@ def reasons():
         assert trained(GRAPH, "--training.steps=3")[2] == [1, 2, 3]
     warning.assert_any_call("training.cuda_graph has no effect: there is no GPU.")
 
-    def on_a_gpu(*options, backend="hopper", bf16=False):
+    def on_a_gpu(*options, backend="hopper", bf16=False, more=()):
         trainer = tiny_trainer(*options, bf16=bf16)
+        trainer.job_config.model.converters += more
         trainer.device = torch.device("cuda")
         with mock.patch.object(graphs, "backend_name", return_value=backend):
             return graphs._why_not(trainer)
 
     assert on_a_gpu(*degrees(ep=2)) is None and on_a_gpu(bf16=True, backend="reference") is None
     assert "Hopper" in on_a_gpu(backend="reference")
+    assert "another converter" in on_a_gpu(more=["quantize.linear.float8"])
     assert "pipeline" in on_a_gpu(*degrees(pp=2))
     assert "all-to-all" in on_a_gpu(*degrees(ep=2), bf16=True)
     assert "all-to-all" in on_a_gpu(*degrees(ep=2), "--mxfp8.exchange=all_to_all")

@@ -2,6 +2,7 @@
 
 import math
 import os
+from datetime import timedelta
 from itertools import groupby
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -62,7 +63,9 @@ def _ranks_here(group: dist.ProcessGroup, device: torch.device) -> list[int]:
     return ranks[first : first + size] if 1 < size < len(ranks) and ranks == sorted(ranks) else []
 
 
-def make_node_groups(group: dist.ProcessGroup | None, device: torch.device) -> None:
+def make_node_groups(
+    group: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None = None
+) -> None:
     """A group does one collective at a time, so the hop within a node gains from one of its own.
 
     Every rank of the job must call this at once, which only a host can promise. One that has no
@@ -70,7 +73,7 @@ def make_node_groups(group: dist.ProcessGroup | None, device: torch.device) -> N
     """
     own = () if group is None else tuple(_ranks_here(group, device))
     for ranks in dict.fromkeys(filter(None, gathered(own, None))):
-        made = dist.new_group(ranks)
+        made = dist.new_group(ranks, timeout)
         if group is not None and ranks == own:
             _own_node[group] = made
 

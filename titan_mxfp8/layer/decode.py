@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..backends.replay import replayed
 from ..compat import arrived
+from ..exchange.interface import Piece
 from ..formats import E4M3, Gating, Routing
 from ..ops import stages
 from ..ops.library import Runner, runner
@@ -59,7 +60,8 @@ def _whole_layer(
     bias_RP, bias_RD = [passes.fp32(bias) for bias in biases]
     gating = Gating(passes.fp32(scores_TK), form[0], form[1], form[2], bias_RP)
     pre_RP = passes.gate_up(run_on, stages.cast_rows(run_on, x_TD), matrices[0], routing)
-    return passes.reply(run_on, pre_RP, routing, gating, matrices[1], bias_RD, x_TD.dtype, None)
+    hidden_RH, whole = passes.activate(run_on, pre_RP, routing, gating), Piece(None, x_TD.dtype)
+    return passes.down(run_on, hidden_RH, routing, gating, matrices[1], bias_RD, whole)
 
 
 def decoded_experts(

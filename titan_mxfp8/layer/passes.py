@@ -88,22 +88,6 @@ def down(
     return stages.down(run_on, *operands)
 
 
-@replayed
-def reply(
-    run_on: Runner,
-    pre_RP: Tensor,
-    routing: Routing,
-    gating: Gating,
-    weight: Matrix | TiedTiles,
-    bias_ED: Tensor | None,
-    dtype: torch.dtype,
-    outbox_VD: Tensor | None,
-) -> Tensor:
-    """`activate`, and all of `down`."""
-    hidden_RH = activate(run_on, pre_RP, routing, gating)
-    return down(run_on, hidden_RH, routing, gating, weight, bias_ED, Piece(None, dtype, outbox_VD))
-
-
 class RowGrads(NamedTuple):
     grad_VD: TiedRows  # the output's gradient, as it is cast
     grad_RH: Tensor

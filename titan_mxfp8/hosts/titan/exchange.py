@@ -13,7 +13,6 @@ from torchtitan.protocols.train_spec import get_train_spec
 from titan_mxfp8.exchange import peers
 from titan_mxfp8.exchange.window import NoPeerMemory, first_reason
 from titan_mxfp8.hosts.titan import data
-from titan_mxfp8.hosts.titan.graphs import wants_graphs
 from titan_mxfp8.hosts.titan.moe import MXFP8GptOssExperts, MXFP8MoE
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.nn.trial import Layer, check_peer_memory
@@ -43,6 +42,10 @@ def _why_no_trial(job: JobConfig, dims: ParallelDims) -> str | None:
         "the peers are not real": dist.get_backend() == "fake",
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def wants_graphs(job: JobConfig) -> bool:
+    return getattr(job.training, "cuda_graph", False)  # the user's own config module may lack it
 
 
 def _peer_laps(job: JobConfig) -> int:

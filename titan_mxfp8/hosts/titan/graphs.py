@@ -10,20 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torchtitan.config import JobConfig
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchtitan.models.moe.moe import MoE
 from torchtitan.tools.logging import logger
 from torchtitan.train import Trainer
 
 from titan_mxfp8.backends import backend_name
 from titan_mxfp8.errors import UsageError
+from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.moe import Experts, MXFP8MoE
 from titan_mxfp8.nn.linear import MXFP8Linear
-
-
-def wants_graphs(job: JobConfig) -> bool:
-    return getattr(job.training, "cuda_graph", False)  # the user's own config module may lack it
 
 
 def use_graphs(trainer: Trainer) -> None:
@@ -46,6 +42,9 @@ def _why_not(trainer: Trainer) -> str | None:
         "it does not serve DDP": dims.dp_replicate_enabled and not dims.fsdp_enabled,
         "CPU offload runs on the host": job.training.enable_cpu_offload,
         "fault tolerance runs on the host": job.fault_tolerance.enable,
+        "another converter may replace tensors between steps": (
+            not {*job.model.converters} <= {"mxfp8", *stock_mx.NAMES}
+        ),
         "varlen attention waits for its lengths": (
             getattr(trainer.model_args, "attn_type", None) == "varlen"
         ),
@@ -64,7 +63,7 @@ def _why_not(trainer: Trainer) -> str | None:
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
+    inputs: list[Any]
     loss: Tensor
 
 
@@ -107,11 +106,11 @@ class Graphs:
             self.graphs, self.grads = {}, []
             torch.cuda.empty_cache()
 
-    def __call__(self, **batch: Any) -> Tensor:
-        leaves, spec = tree_flatten(batch)
-        # The count of tokens is a number, which a graph would keep for good.
-        inputs = [x if isinstance(x, Tensor) else self._on_device(x) for x in leaves]
-        layout = spec, [(x.shape, x.dtype) for x in inputs]
+    def __call__(self, *, global_valid_tokens: float | Tensor, **batch: Any) -> Tensor:
+        if not isinstance(count := global_valid_tokens, Tensor):  # or a graph would keep it
+            count = torch.full((), count, dtype=torch.float32, device=self.device)
+        inputs, spec = tree_flatten({**batch, "global_valid_tokens": count})
+        layout = spec, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in inputs]
         is_first = all(parameter.grad is None for parameter in self.parameters)
         if layout != self.layout:
             self.release()
@@ -119,7 +118,7 @@ class Graphs:
         if self._needs_the_host(is_first):
             self.release()
 
-        def run(inputs: list[Tensor]) -> Tensor:
+        def run(inputs: list[Any]) -> Tensor:
             self.is_running = True
             try:  # a loss that kept its autograd nodes would tie them to this stream
                 return self.eager(**tree_unflatten(inputs, spec)).detach()
@@ -129,19 +128,17 @@ class Graphs:
         if self.steps < 2:  # one whole step compiles, and makes all that is made once
             return run(inputs)
         if is_first not in self.graphs:
-            self.graphs[is_first] = self._capture(run, [x.clone() for x in inputs])
+            self.graphs[is_first] = self._capture(run, tree_map_only(Tensor, Tensor.clone, inputs))
             self.grads = [parameter.grad for parameter in self.parameters]
         graph, own_inputs, loss = self.graphs[is_first]
         for own, given in zip(own_inputs, inputs, strict=True):
-            own.copy_(given)
+            if isinstance(own, Tensor):
+                own.copy_(given)
         graph.replay()
         for parameter, grad in zip(self.parameters, self.grads, strict=True):
             if parameter.grad is None:
                 parameter.grad = grad
         return loss.clone()
-
-    def _on_device(self, number: float) -> Tensor:
-        return torch.full((), number, dtype=torch.float32, device=self.device)
 
     def _needs_the_host(self, is_first: bool) -> bool:
         """For the all-to-all's counts, or to add to gradients that are not the graphs' own."""
@@ -149,7 +146,7 @@ class Graphs:
         has_other_grads = not is_first and any(p.grad is not grad for p, grad in pairs)
         return has_other_grads or any(m.options.exchange != "peer_memory" for m in self.experts)
 
-    def _capture(self, run: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) -> _Graph:
+    def _capture(self, run: Callable[[list[Any]], Tensor], inputs: list[Any]) -> _Graph:
         graph = torch.cuda.CUDAGraph()
         pool = self.graphs[True].graph.pool() if self.graphs else None
         gc.collect()  # TorchTitan turns the collector off, so old autograd nodes may be left

@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -17,7 +18,8 @@ from titan_mxfp8.exchange.nodes import make_node_groups
 from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.balance import balance
 from titan_mxfp8.hosts.titan.checkpoints import Checkpointer, check_settings
-from titan_mxfp8.hosts.titan.graphs import use_graphs, wants_graphs
+from titan_mxfp8.hosts.titan.exchange import wants_graphs
+from titan_mxfp8.hosts.titan.graphs import use_graphs
 from titan_mxfp8.hosts.titan.lookahead import load_batches_on_a_side_stream
 from titan_mxfp8.hosts.titan.model_args import model_args_of
 from titan_mxfp8.hosts.titan.moe import Experts
@@ -41,8 +43,13 @@ def _extend(trainer_class: type[Trainer]) -> None:
             logger.warning('MXFP8 is off and [mxfp8] has no effect: no converter is "mxfp8".')
         build(trainer, job_config)
         balance(trainer)
-        if is_on and trainer.parallel_dims.ep_enabled and job_config.comm.mode == "default":
-            make_node_groups(_expert_group(trainer), trainer.device)
+        if (
+            is_on
+            and trainer.parallel_dims.ep_enabled
+            and (comm := job_config.comm).mode == "default"
+        ):
+            seconds = max(comm.init_timeout_seconds, comm.train_timeout_seconds)
+            make_node_groups(_expert_group(trainer), trainer.device, timedelta(seconds=seconds))
         if type(trainer.checkpointer) is CheckpointManager:
             Checkpointer.install(trainer)
             if dist.get_backend() != "fake":  # whose collectives leave any bits

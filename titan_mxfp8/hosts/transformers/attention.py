@@ -33,7 +33,8 @@ class Query(MXFP8Linear):
     def forward(self, x: Tensor) -> Tensor:
         three = self, *self.others
         weights = [linear.weight for linear in three]
-        is_alike = len({(type(weight), weight.dtype) for weight in weights}) == 1
+        # A copy of this module alone has copies of the others, which `to` does not move.
+        is_alike = len({(type(w), w.dtype, w.device) for w in weights}) == 1
         # FSDP gathers a weight in such a hook, if it has wrapped that linear by itself.
         if not is_alike or hooks_of(three[1])[0] or hooks_of(three[2])[0]:
             return super().forward(x)

@@ -56,7 +56,7 @@ def load_config(
         for key, text in options.items():
             _override(schema, table, key, text)
         config = edited(schema(), table)
-        in_bf16 = _with_bf16_section(config, options)  # a fault in it shows in either arm
+        in_bf16 = _with_bf16_section(config, options)  # a wrong key shows in either arm
         if bf16:
             config = in_bf16
             config.model.converters = [
@@ -133,7 +133,7 @@ def _override(schema: Any, table: dict[str, Any], key: str, text: str | None) ->
             raise UsageError(f'--{key}: "{section}" is {table!r}, but must be a [section].')
     if text is None and name.startswith("no_"):
         name, text = name.removeprefix("no_"), "false"
-    hint = fields(schema).get(name)
+    hint = str if key.startswith("bf16.") else fields(schema).get(name)
     if text is None and hint not in (bool, None):
         raise UsageError(f"--{key} needs a value: {describe(hint)}.")
     table[name] = True if text is None else _parse(text, hint)

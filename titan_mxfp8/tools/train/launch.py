@@ -78,11 +78,12 @@ def _explain_out_of_memory(config: JobConfig) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        graph = "turn training.cuda_graph off, " * config.training.cuda_graph
         raise UsageError(
             f"rank {os.environ['RANK']} ran out of memory. Lower training.local_batch_size (now "
             f"{config.training.local_batch_size}) or training.seq_len (now "
-            f'{config.training.seq_len}), set activation_checkpoint.mode = "full", or use more '
-            f"GPUs.\n{error}"
+            f'{config.training.seq_len}), set activation_checkpoint.mode = "full", {graph}or use '
+            f"more GPUs.\n{error}"
         ) from error
 
 
