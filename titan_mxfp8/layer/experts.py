@@ -137,6 +137,11 @@ def _pre_activations(run_on: Runner, saved: _Saved, cast: TiedTiles | None = Non
     return passes.gate_up(run_on, saved.tokens_VD, cast or saved.gate_up, saved.routing)
 
 
+def _hidden_cast(weight: Projection, run_on: Runner) -> TiedTiles:
+    with torch.no_grad(), hidden_from_modes():
+        return weight.cast(run_on, False)[0]
+
+
 def _start(
     x_TD: Tensor,
     scores_TK: Tensor | None,
@@ -176,13 +181,11 @@ def _start(
         w_down, saved_down = down.cast(run_on, True) if keeps_down else (None, down.matrix())
         arrive = exchange.dispatch(rows_TD, fp32(scores_TK))
     _beside(arrive, meanwhile)
-    early = None
-    if is_recomputed or exchange.is_padded:
-        with torch.no_grad(), hidden_from_modes():  # op-level checkpointing expects the same ops
-            if head_start is not None and is_recomputed:
-                head_start.run(select(rows_TD.device, backend), saved_down)
-            else:
-                early, _ = gate_up.cast(run_on, False)
+    # Op-level checkpointing expects the same ops in a recomputation, so it is not shown these.
+    if head_start is not None and is_recomputed:
+        with torch.no_grad(), hidden_from_modes():
+            head_start.run(select(rows_TD.device, backend), saved_down)
+    early = _hidden_cast(gate_up, run_on) if exchange.is_padded and not is_recomputed else None
     received_VD, scores_VK, ids_VK, R = arrive()
     with torch.no_grad():
         R, score_before = options.num_rows if R is None else R, options.score_before_experts
@@ -205,10 +208,11 @@ def _start(
     def finish(meanwhile: Work) -> Tensor:
         with torch.no_grad():
             rows, weight = (routing, gating), w_down or saved_down
-            hidden_RH = passes.activate(run_on, _pre_activations(run_on, saved, early), *rows)
+            cast = early or (_hidden_cast(gate_up, run_on) if exchange.is_padded else None)
+            hidden_RH = passes.activate(run_on, _pre_activations(run_on, saved, cast), *rows)
             replies = partial(passes.down, run_on, hidden_RH, *rows, weight, bias_ED)
             result = exchange.combine(replies, dtype)
-            del hidden_RH, replies
+            del hidden_RH, replies, cast
         _beside(result, meanwhile)
         return differentiable(result)
 
