@@ -1,9 +1,11 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from matplotlib.figure import Figure
 
+from titan_mxfp8.hosts.titan import stopwatch
 from titan_mxfp8.tools.bench import timing
 from titan_mxfp8.tools.bench.report import chart, geometric_means
 from titan_mxfp8.tools.bench.section import OURS, RATIO, Settings, race, relative_error
@@ -61,7 +63,7 @@ def test_long_steps_take_turns_and_one_pause_moves_no_figure(monkeypatch):
     def step(seconds):
         calls.append(seconds + 100 * (len(calls) == 7))
 
-    monkeypatch.setattr(timing, "_tick", lambda device: float(sum(calls)))
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: sum(calls)))
     steps = [partial(step, 1), partial(step, 2)]
     assert timing.medians(steps, torch.device("cpu"), 2.0) == [1e3, 2e3]
     assert [seconds % 100 for seconds in calls] == [1, 2] * 7

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -13,12 +12,12 @@ from cuda.bindings import driver
 
 from ..compat import current_stream
 from .compiler import architecture, cached_cubin, checked
+from .replay import listener
 from .structs import TensorMap
 
 _C_NAMES = {torch.bfloat16: "bf16", torch.float32: "float", torch.float8_e4m3fn: "e4m3"}
 _C_NAMES |= {torch.int32: "int", torch.int64: "i64"}
 _TMA_TYPES = {1: "UINT8", 2: "BFLOAT16", 4: "FLOAT32"}
-_listeners: dict[int, Callable[..., None]] = {}  # by thread
 
 
 def driver_version() -> str:
@@ -47,16 +46,6 @@ def in_context(index: int, function: Callable[..., Any], *arguments: Any) -> Any
         return function(*arguments)
     with _context(index):
         return function(*arguments)
-
-
-@contextmanager
-def heard_by(listener: Callable[..., None]) -> Iterator[None]:
-    """Tells of each launch and TMA map of this thread: see recording.py."""
-    _listeners[get_ident()] = listener
-    try:
-        yield
-    finally:
-        del _listeners[get_ident()]
 
 
 def spell(name: str, *constants: Any) -> str:
@@ -117,9 +106,9 @@ def launch(
     )
     if result[0]:
         checked(result)
-    if _listeners and (listener := _listeners.get(get_ident())):
+    if hear := listener():
         shape = function, blocks, 1, 1, threads, 1, 1, shared, driver.CUstream(stream)
-        listener("launch", arguments, device, partial(_prepared, shape, offsets))
+        hear("launch", arguments, device, partial(_prepared, shape, offsets))
 
 
 def _prepared(shape: tuple[Any, ...], offsets: tuple[int, ...], arguments: Any) -> Callable:
@@ -158,8 +147,8 @@ Layout = tuple[tuple[int, int, int, int], tuple[int, int, int], tuple[int, int]]
 def tensor_map(index: int, *description: Any) -> TensorMap:
     """`encoded_map` as a field of a struct."""
     encoded = encoded_map(index, *description)
-    if _listeners and (listener := _listeners.get(get_ident())):
-        listener("tensor_map", encoded, *description)
+    if hear := listener():
+        hear("tensor_map", encoded, *description)
     return TensorMap.from_buffer_copy(encoded)  # type: ignore[attr-defined]
 
 

@@ -264,6 +264,6 @@ def record(
             logger.info("%s is not replayed: %s.", function.__qualname__, refusal)
             return None
 
-    with driver.heard_by(hear), heard_by(hear), compat.after_each_op(partial(hear, "op")):
+    with heard_by(hear), compat.after_each_op(partial(hear, "op")):
         result = function(*arguments)
     return result, hear("plan", result)

@@ -42,7 +42,7 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def heard_by(hear: Callable[..., None]) -> Iterator[None]:
-    """Makes `hear` this thread's `listener`: see recording.py."""
+    """Makes `hear` the `listener` to this thread's launches and TMA maps: see recording.py."""
     _listeners[get_ident()] = hear
     try:
         yield

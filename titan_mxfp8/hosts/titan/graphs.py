@@ -17,8 +17,8 @@ from torchtitan.train import Trainer
 
 from titan_mxfp8.backends import backend_name
 from titan_mxfp8.errors import UsageError
-from titan_mxfp8.hosts.titan import stock_mx
-from titan_mxfp8.hosts.titan.moe import Experts, MXFP8MoE
+from titan_mxfp8.hosts.titan.moe import Experts, MXFP8MoE, parallel_experts
+from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 from titan_mxfp8.nn.linear import MXFP8Linear
 
 
@@ -43,7 +43,7 @@ def _why_not(trainer: Trainer) -> str | None:
         "CPU offload runs on the host": job.training.enable_cpu_offload,
         "fault tolerance runs on the host": job.fault_tolerance.enable,
         "another converter may replace tensors between steps": (
-            not {*job.model.converters} <= {"mxfp8", *stock_mx.NAMES}
+            not {*job.model.converters} <= {*MXFP8_CONVERTERS}
         ),
         "varlen attention waits for its lengths": (
             getattr(trainer.model_args, "attn_type", None) == "varlen"
@@ -74,7 +74,7 @@ class Graphs:
         [model] = trainer.model_parts
         self.eager, self.device = trainer.forward_backward_step, trainer.device
         self.parameters = list(model.parameters())
-        self.experts = [m for m in model.modules() if isinstance(m, Experts) and m.ep_mesh]
+        self.experts = parallel_experts(model)
         self.graphs: dict[bool, _Graph] = {}  # by whether it is for a step's first microbatch
         self.grads: list[Tensor | None] = []  # those that the graphs write to
         self.layout: object = None  # of the batch

@@ -110,6 +110,12 @@ class Experts(nn.Module):
         return None if is_plan_hook(hook) else super().register_forward_hook(hook, **kwargs)
 
 
+def parallel_experts(*model_parts: nn.Module) -> list[Any]:
+    """The `Experts` that have an `ep_mesh`. A pipeline stage may have none."""
+    modules = (module for part in model_parts for module in part.modules())
+    return [module for module in modules if isinstance(module, Experts) and module.ep_mesh]
+
+
 class MXFP8GroupedExperts(Experts, GroupedExperts):
     matrices = ("w1", "w3", "w2")
 

@@ -10,6 +10,7 @@ from torchtitan.tools.logging import logger
 from titan_mxfp8.hosts.titan.converter import MXFP8Converter
 
 EXPERTS, LINEARS = NAMES = ("quantize.grouped_mm.mx", "quantize.linear.mx")
+MXFP8_CONVERTERS = ("mxfp8", *NAMES)
 
 
 class StockMXConverter(MXFP8Converter):

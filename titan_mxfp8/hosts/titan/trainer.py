@@ -15,14 +15,14 @@ from torchtitan.tools.logging import logger
 from torchtitan.train import Trainer
 
 from titan_mxfp8.exchange.nodes import make_node_groups
-from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.balance import balance
 from titan_mxfp8.hosts.titan.checkpoints import Checkpointer, check_settings
 from titan_mxfp8.hosts.titan.exchange import wants_graphs
 from titan_mxfp8.hosts.titan.graphs import use_graphs
 from titan_mxfp8.hosts.titan.lookahead import load_batches_on_a_side_stream
 from titan_mxfp8.hosts.titan.model_args import model_args_of
-from titan_mxfp8.hosts.titan.moe import Experts
+from titan_mxfp8.hosts.titan.moe import parallel_experts
+from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 
 
 def extend_trainers() -> None:
@@ -39,7 +39,7 @@ def _extend(trainer_class: type[Trainer]) -> None:
     @functools.wraps(build)
     def __init__(trainer: Trainer, job_config: JobConfig) -> None:
         check_settings(job_config)
-        if not (is_on := {"mxfp8", *stock_mx.NAMES} & set(job_config.model.converters)):
+        if not (is_on := {*MXFP8_CONVERTERS} & set(job_config.model.converters)):
             logger.warning('MXFP8 is off and [mxfp8] has no effect: no converter is "mxfp8".')
         build(trainer, job_config)
         balance(trainer)
@@ -49,7 +49,9 @@ def _extend(trainer_class: type[Trainer]) -> None:
             and (comm := job_config.comm).mode == "default"
         ):
             seconds = max(comm.init_timeout_seconds, comm.train_timeout_seconds)
-            make_node_groups(_expert_group(trainer), trainer.device, timedelta(seconds=seconds))
+            experts = parallel_experts(*trainer.model_parts)
+            group = experts[0].ep_mesh.get_group() if experts else None
+            make_node_groups(group, trainer.device, timedelta(seconds=seconds))
         if type(trainer.checkpointer) is CheckpointManager:
             Checkpointer.install(trainer)
             if dist.get_backend() != "fake":  # whose collectives leave any bits
@@ -63,14 +65,6 @@ def _extend(trainer_class: type[Trainer]) -> None:
 
     trainer_class.__init__ = __init__
     trainer_class.train_spec = _SpecOfTheJob()
-
-
-def _expert_group(trainer: Trainer) -> dist.ProcessGroup | None:
-    """A pipeline stage may have no converted experts."""
-    modules = (module for part in trainer.model_parts for module in part.modules())
-    return next(
-        (m.ep_mesh.get_group() for m in modules if isinstance(m, Experts) and m.ep_mesh), None
-    )
 
 
 class _SpecOfTheJob:

@@ -2,38 +2,24 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import Any
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
+from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
+
 _FEWEST_TURNS = 5
-
-
-def _tick(device: torch.device) -> Any:
-    """A moment on the device's own clock."""
-    if device.type == "cpu":
-        return time.perf_counter()
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-
-
-def _between(start: Any, end: Any) -> float:
-    if isinstance(start, float):
-        return (end - start) * 1e3
-    end.synchronize()
-    return start.elapsed_time(end)
 
 
 def _timed(step: Callable[[], object], device: torch.device, warm_up: int, repeats: int) -> float:
     for _ in range(warm_up):
         step()
-    start = _tick(device)
+    stopwatch = Stopwatch(device)
     for _ in range(repeats):
         step()
-    return _between(start, _tick(device)) / repeats
+    stopwatch.lap()
+    return stopwatch.milliseconds()[0] / repeats
 
 
 def repeats_in(seconds: float, step: Callable[[], object], device: torch.device) -> int:
@@ -71,11 +57,11 @@ def medians(
         turns = max(math.ceil(seconds * 1e3 / 2 / _timed(turn, device, 1, 1)), 1)
         for _ in range(turns - 2):
             turn()
-        ticks = [_tick(device)]
+        stopwatch = Stopwatch(device)
         for step in [*steps] * max(turns, _FEWEST_TURNS if seconds else 1):
             step()
-            ticks.append(_tick(device))
-    times = [_between(*pair) for pair in pairwise(ticks)]
+            stopwatch.lap()
+    times = stopwatch.milliseconds()
     return [statistics.median(times[index :: len(steps)]) for index in range(len(steps))]
 
 

@@ -18,8 +18,9 @@ from titan_mxfp8 import resources
 from titan_mxfp8.errors import UsageError
 from titan_mxfp8.hosts.titan import corpus
 from titan_mxfp8.hosts.titan.data import corpus_of, dataset_of
+from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 from titan_mxfp8.tools.train.checks import check_world
-from titan_mxfp8.tools.train.config import MXFP8_CONVERTERS, load_config
+from titan_mxfp8.tools.train.config import load_config
 
 from .runs import BASELINE, CONTROL
 from .store import RunFolder, Spec

@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 from titan_mxfp8.errors import UsageError
 from titan_mxfp8.hosts.titan.hf.export import Export, skeleton
+from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 from titan_mxfp8.tools.locks import claim
-from titan_mxfp8.tools.train.config import MXFP8_CONVERTERS
 
 
 def export(config: JobConfig, out: Path, format: str, step: int | None) -> str:

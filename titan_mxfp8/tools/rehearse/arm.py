@@ -18,10 +18,11 @@ from titan_mxfp8.errors import UsageError
 from titan_mxfp8.exchange.window import unfit
 from titan_mxfp8.hosts.titan import exchange
 from titan_mxfp8.hosts.titan.model_args import model_args_of
-from titan_mxfp8.hosts.titan.moe import Experts
+from titan_mxfp8.hosts.titan.moe import parallel_experts
+from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.tools.train.checks import check_world
-from titan_mxfp8.tools.train.config import MXFP8_CONVERTERS, load_config
+from titan_mxfp8.tools.train.config import load_config
 from titan_mxfp8.tools.train.launch import build_trainer, is_out_of_memory
 
 from . import breakdown, mirror
@@ -142,7 +143,7 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
         trainer.step += 1
         trainer.train_step(batches)
 
-    experts = [m for m in trainer.model_parts[0].modules() if isinstance(m, Experts) and m.ep_mesh]
+    experts = parallel_experts(*trainer.model_parts)
     options = trainer.job_config.mxfp8
     mesh = experts[0].ep_mesh if experts and options.exchange == "auto" else None
     chooses = mesh and not unfit(mesh.get_group(), trainer.device, options.backend)

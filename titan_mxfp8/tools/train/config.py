@@ -15,13 +15,12 @@ import tomli
 from torchtitan.config import ConfigManager, JobConfig
 
 from titan_mxfp8.errors import UsageError, suggest
-from titan_mxfp8.hosts.titan import stock_mx
 from titan_mxfp8.hosts.titan.schema import describe, edited, fields, fits
+from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 from titan_mxfp8.resources import find_config
 from titan_mxfp8.tools.train.checks import check_values, import_named
 
 PLUGIN = "titan_mxfp8.job_config"
-MXFP8_CONVERTERS = ("mxfp8", *stock_mx.NAMES)
 _SAVE_MEMORY = (
     "activation_checkpoint.mode",
     "activation_checkpoint.selective_ac_option",
