@@ -17,7 +17,7 @@ struct Multiplier {
   Cursor<STAGES> stages{shared.stage_ring};
   u32 held;        // the stage that the tensor cores may still be reading
   uint4 pairs[2];  // a weight gradient's next half step of a
-  float partial[TILE_N / 2];
+  u32 other_block = uniform(blockIdx.x % 2 ^ 1);  // or it is read anew between two wgmma
 
   __device__ Multiplier(Shared& shared, int warp) : shared(shared), warp(warp) {}
 
@@ -25,7 +25,7 @@ struct Multiplier {
   __device__ void release(u32 slot) {
     u32 empty = shared_address(&shared.stage_ring.empty[slot]);
     barrier_arrive(empty);
-    if (elect()) barrier_arrive_at(empty, blockIdx.x % 2 ^ 1);
+    if (elect()) barrier_arrive_at(empty, other_block);
   }
 
   __device__ void load_pairs(int half) {
@@ -43,7 +43,8 @@ struct Multiplier {
   }
 
   // Queues a stage's products. If the step `continues` a run, it adds them to the accumulator.
-  __device__ void step(bool continues) {
+  template <int WIDTH>
+  __device__ void step(float (&partial)[WIDTH / 2], bool continues) {
     u64 b = wgmma_descriptor(shared_address(shared.b[stages.slot]));
     if constexpr (is_grad(MODE)) {  // in halves, so that one is loaded while the other runs
 #pragma unroll
@@ -55,15 +56,17 @@ struct Multiplier {
         wgmma_begin();
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-          wgmma(partial, a[i], b + 2 * (half * 2 + i), continues || half || i);
+          wgmma<WIDTH>(partial, a[i], b + 2 * (half * 2 + i), continues || half || i);
         wgmma_commit();
         if (continues && half) release(held);
       }
     } else {
-      u64 a = wgmma_descriptor(shared_address(shared.a[stages.slot] + warp / 4 * 64 * TILE_K));
+      u64 a = wgmma_descriptor(
+          shared_address(shared.a[stages.slot] + warp / 4 * WARPGROUP_ROWS * TILE_K));
       wgmma_begin();
 #pragma unroll
-      for (int k = 0; k < TILE_K / 32; ++k) wgmma(partial, a + 2 * k, b + 2 * k, continues || k);
+      for (int k = 0; k < TILE_K / 32; ++k)
+        wgmma<WIDTH>(partial, a + 2 * k, b + 2 * k, continues || k);
       wgmma_commit();
       if (continues) wgmma_wait<1>(), release(held);
     }
@@ -72,7 +75,8 @@ struct Multiplier {
   }
 
   // After this, `partial` holds the run's products.
-  __device__ void finish_run() {
+  template <int N>
+  __device__ void finish_run(float (&partial)[N]) {
     wgmma_wait<0>();
     pin(partial);
     release(held);

@@ -1,4 +1,4 @@
-// The grouped GEMM's shared memory, and the roles that fill it.
+// The grouped GEMM's shared memory, and the roles that fill its stages.
 //
 // Beside busy tensor cores, a warp runs one instruction in about six cycles, and a stage lasts 768.
 // So each job has warps of its own: one schedules tiles, one starts TMA loads, and four gather.
@@ -9,7 +9,8 @@
 
 constexpr int STAGES = 5, QUEUED = 4, AHEAD = 2;
 constexpr int CONSUMER_WARPS = 8, WARP_ROWS = TILE_M / CONSUMER_WARPS;
-constexpr int SCHEDULER_WARP = 8, LOADER_WARP = 9, FIRST_GATHER_WARP = 12, GATHER_THREADS = 128;
+constexpr int SCHEDULER_WARP = 8, LOADER_WARP = 9, FIRST_STORE_WARP = 10;
+constexpr int FIRST_GATHER_WARP = 12, GATHER_THREADS = 128;
 
 // The barriers of a ring of buffers.
 template <int SLOTS>
@@ -42,12 +43,13 @@ struct Cursor {
 struct alignas(1024) Shared {
   u8 a[STAGES][TILE_M * TILE_K];
   u8 b[STAGES][TILE_N * TILE_K];
-  u8 out[CONSUMER_WARPS][WARP_ROWS * 128];
+  u8 out[2][WARPGROUP_ROWS * 128];
   Tile tiles[AHEAD];
   u32 claimed;
   // The tokens to gather: those of a tile's rows, or for a weight gradient those of one run.
   alignas(16) int tokens[QUEUED][RUN];
   Ring<STAGES> stage_ring;
+  Ring<1> out_rings[2];
   Ring<AHEAD> tile_ring;
   Ring<1> claim;
   Ring<QUEUED> run_ring;
@@ -107,7 +109,7 @@ __device__ void schedule(Shared& shared, const Problem& problem) {
 #pragma unroll
       for (int row = lane; row < TILE_M + lane; row += 32) {  // rows past the end repeat the last
         u32 slot = __ldg(problem.sources + tile.row + min(row, max(tile.rows - 1, 0)));
-        shared.tokens[tiles.slot][token_place(row)] = slot / u32(problem.top_k);
+        shared.tokens[tiles.slot][token_place(row)] = quotient(slot, problem.top_k);
       }
     }
     barrier_arrive(tiles.full());
@@ -160,8 +162,24 @@ __device__ void load(Shared& shared, const TensorMap& a, const TensorMap& b) {
   }
 }
 
+// Whether a lies within one aligned 4 GiB, so that its addresses differ only in their low halves.
+__device__ inline bool is_near(const Problem& problem) {
+  return u32(u64(problem.a.values)) + problem.a_rows * problem.a.value_stride <= 1ll << 32;
+}
+
+// If a `is_near`, this needs no product of 64 bits: see `quotient`.
+template <bool NEAR>
+__device__ inline const u8* row_address(const u8* base, u32 row, u32 stride) {
+  if (!NEAR) return base + multiply_wide(row, stride);
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;\n"
+      "mad.lo.u32 low, %1, %2, low; mov.b64 %0, {low, high}; }"
+      : "+l"(base)
+      : "r"(row), "r"(stride));
+  return base;
+}
+
 // TMA cannot gather. So eight lanes copy each row of a stage, and a thread takes every 16th row.
-template <Mode MODE>
+template <Mode MODE, bool NEAR>
 __device__ void gather(Shared& shared, const Problem& problem) {
   int thread = threadIdx.x % GATHER_THREADS, row = thread / 8, byte = thread % 8 * 16;
   u32 stride = problem.a.value_stride, width = is_grad(MODE) ? problem.m : problem.k;
@@ -176,7 +194,7 @@ __device__ void gather(Shared& shared, const Problem& problem) {
     for (int i = 0; i < 8; i += 4) {
       uint4 four = load_shared(shared_address(tokens + token_place(row + i * 16)));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sources[i + j] = base + multiply_wide((&four.x)[j], stride);
+      for (int j = 0; j < 4; ++j) sources[i + j] = row_address<NEAR>(base, (&four.x)[j], stride);
     }
   };
   auto copy = [&](int offset, int rows, bool valid) {

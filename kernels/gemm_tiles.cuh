@@ -14,6 +14,7 @@ __device__ constexpr bool is_grad(Mode mode) { return mode == GRAD || mode == FL
 
 // An accumulator and an fp32 sum of 64 x 192 are the most that fits a warpgroup's registers.
 constexpr int TILE_M = 128, TILE_N = 192, TILE_K = PANEL;
+constexpr int WARPGROUP_ROWS = 64;
 
 struct Problem {
   Groups groups;
@@ -25,7 +26,16 @@ struct Problem {
   // FLIPPED_GRAD deals its rows to one or two outputs, 32 at a time.
   i64 parts, rows_per_group, accumulate;
   u32* counters;  // two zeros, which the kernel leaves as it found them; see `claim`
+  i64 a_rows;     // for `is_near`
 };
+
+// An integer division takes products of 64 bits, each of which stalls the tensor cores for about
+// six cycles. Below 2^20, the error of an approximate one cannot reach the next integer.
+__device__ inline u32 quotient(u32 a, u32 b) {
+  if (a < 1 << 20) [[likely]]
+    return __fdividef(a + 0.5f, b);
+  return a / b;
+}
 
 struct alignas(16) Tile {
   int group, row, column;
@@ -38,6 +48,7 @@ struct alignas(16) Tile {
 // Tiles are numbered group by group, and the two blocks of a cluster take neighbouring numbers.
 // Within a group they run down a band of rows, then across: the blocks at work cover a near
 // square, which keeps operands in the L2 cache, and a pair nearly always shares its tile of b.
+// A pair keeps step, so tiles with rows for only one warpgroup come last, and pair with each other.
 template <Mode MODE>
 struct Scheduler {
   static constexpr int BAND = 16;
@@ -58,12 +69,17 @@ struct Scheduler {
       tiles = tiles_down * tiles_across;
     }
 
-    int band = ceil_div(tiles_down, 2 * ceil_div(tiles_down, BAND)) * 2;  // even, and all alike
-    auto place = [&](int number) {                                        // across, then down
+    int tall = tiles_down - (!is_grad(MODE) && (end - start - 1) % TILE_M < WARPGROUP_ROWS);
+    int bands = ceil_div(max(tall, 1), BAND);
+    int band = 2 * quotient(tall + 2 * bands - 1, 2 * bands);  // even, and all alike
+    auto place = [&](int number) {                             // across, then down
       number = min(number, tiles - 1);
-      int top = number / (band * tiles_across) * band, height = min(band, tiles_down - top);
+      if (!is_grad(MODE) && number >= tall * tiles_across)
+        return int2{number - tall * tiles_across, tall};
+      int top = quotient(number, band * tiles_across) * band, height = min(band, tall - top);
       number -= top * tiles_across;
-      return int2{number / height, top + number % height};
+      int across = quotient(number, height);
+      return int2{across, top + number - across * height};
     };
     int index = number - first;
     int2 own = place(index);

@@ -65,7 +65,8 @@ __device__ inline u32 warp_max(u32 scale) { return __reduce_max_sync(ALL_LANES, 
 
 // 255 becomes Inf, which no product turns back into a finite number.
 __device__ inline float scale_to_float(u32 scale) {
-  return __uint_as_float(max(scale << 23, 1u << 22));
+  u32 bits = scale << 23;
+  return __uint_as_float(bits ? bits : 1u << 22);
 }
 
 __device__ inline u32 pack_bf16(float low, float high) {

@@ -47,11 +47,6 @@ __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Barrier 0 belongs to __syncthreads.
-__device__ inline void warpgroup_sync(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
-}
-
 __device__ inline void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -110,7 +105,7 @@ __device__ inline void send_word(u32 to, u32 word, u32 barrier, u32 rank) {
       : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to TMA.
+// Makes writes to shared memory visible to TMA: this thread's, and those that it has waited for.
 __device__ inline void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -163,12 +158,11 @@ __device__ inline void tma_store(const TensorMap& map, int4 at, u32 from, bool a
         " [%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
         "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from), "l"(EVICT_FIRST)
         : "memory");
-  asm volatile("cp.async.bulk.commit_group;");
 }
 
 // Waits until this thread's stores have read their shared memory.
 __device__ inline void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Four 8x8 matrices of 16-bit values. Each lane gives the address of one row.
@@ -231,31 +225,43 @@ __device__ inline void pin(uint4& a) {
   asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
 }
 
+// A thread's accumulators for a width, and their names in the instruction.
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ACCUMULATORS(i)                                                                      \
-  FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), \
-      FOUR(i + 28)
+#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
+#define SUMS_64 SIXTEEN(0), SIXTEEN(16)
+#define SUMS_128 SUMS_64, SIXTEEN(32), SIXTEEN(48)
+#define SUMS_192 SUMS_128, SIXTEEN(64), SIXTEEN(80)
+#define TEN(i)                                                                                     \
+  "%" #i "0, %" #i "1, %" #i "2, %" #i "3, %" #i "4, %" #i "5, %" #i "6, %" #i "7, %" #i "8, %" #i \
+  "9, "
+#define NAMES_64 TEN() TEN(1) TEN(2) "%30, %31"
+#define NAMES_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
+#define NAMES_192 \
+  TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) "%90, %91, %92, %93, %94, %95"
 
-#define WGMMA                                                                        \
-  "wgmma.mma_async.sync.aligned.m64n192k32.f32.e4m3.e4m3 "                           \
-  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"           \
-  " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31," \
-  " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
-  " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63," \
-  " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79," \
-  " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
+// The flag, b and a are the operands that follow the accumulators.
+#define WGMMA(N, FLAG, B, A, ...)                            \
+  if constexpr (WIDTH == N)                                  \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " FLAG    \
+               ", 0;\n"                                      \
+               "wgmma.mma_async.sync.aligned.m64n" #N        \
+               "k32.f32.e4m3.e4m3 "                          \
+               "{" NAMES_##N "}, " A ", " B ", add, 1, 1; }" \
+               : SUMS_##N                                    \
+               : "r"(int(add)), "l"(b), __VA_ARGS__)
 
-// d = a @ b.T, plus d if `add`, for 64 rows of a and 32 values of the contraction.
-__device__ inline void wgmma(float (&d)[96], u64 a, u64 b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %98, 0;\n" WGMMA "%96, %97, add, 1, 1; }"
-               : ACCUMULATORS(0), ACCUMULATORS(32), ACCUMULATORS(64)
-               : "l"(a), "l"(b), "r"(int(add)));
+// d = a @ b.T, plus d if `add`, for 64 rows of a, WIDTH of b and 32 values of the contraction.
+template <int WIDTH>
+__device__ inline void wgmma(float (&d)[WIDTH / 2], u64 a, u64 b, bool add) {
+  WGMMA(64, "%32", "%33", "%34", "l"(a));
+  WGMMA(128, "%64", "%65", "%66", "l"(a));
+  WGMMA(192, "%96", "%97", "%98", "l"(a));
 }
 
 // The same with a in registers, which stay in use until the wait.
-__device__ inline void wgmma(float (&d)[96], uint4 a, u64 b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %101, 0;\n" WGMMA
-               "{%96, %97, %98, %99}, %100, add, 1, 1; }"
-               : ACCUMULATORS(0), ACCUMULATORS(32), ACCUMULATORS(64)
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));
+template <int WIDTH>
+__device__ inline void wgmma(float (&d)[WIDTH / 2], uint4 a, u64 b, bool add) {
+  WGMMA(64, "%32", "%33", "{%34, %35, %36, %37}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));
+  WGMMA(128, "%64", "%65", "{%66, %67, %68, %69}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));
+  WGMMA(192, "%96", "%97", "{%98, %99, %100, %101}", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));
 }

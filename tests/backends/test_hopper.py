@@ -147,7 +147,7 @@ def test_weights_do_not_depend_on_where_they_are_cast(hopper, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("N", "C"), [(64, 32), (448, 1120)])
+@pytest.mark.parametrize(("N", "C"), [(64, 32), (448, 1120), (288, 320), (160, 128)])
 def test_matmul(hopper, N, C, dtype):
     offs = torch.tensor([1, 1, 130, 775, 792], dtype=torch.int32)
     a, grad = (hopper.rows(spread(800, n, octaves=3)) for n in (C, N))
@@ -173,7 +173,7 @@ def weight_grads(hopper, a, bs, routing, parts, dtype, accumulate=False):
 
 @pytest.mark.parametrize("parts", [0, 1, 2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("N", "C"), [(32, 64), (1120, 448)])
+@pytest.mark.parametrize(("N", "C"), [(32, 64), (1120, 448), (160, 320)])
 def test_weight_grads(hopper, N, C, dtype, parts):
     offs = torch.tensor([1, 1, 130, 775, 792], dtype=torch.int32)
     a, b = (hopper.rows(spread(800, n, octaves=3)) for n in (N, C))
@@ -192,6 +192,32 @@ def test_gemms_gather_tokens(hopper, top_k):
     assert error(*pair) < 3e-3
     for parts in range(3):
         assert error(*weight_grads(hopper, a, (b, b), routing, parts, torch.float32, True)) < 3e-3
+
+
+@pytest.mark.parametrize("top_k", [3, 7, 41, 255])
+def test_each_of_two_million_slots_finds_its_token(hopper, top_k):
+    T = 2**21 // top_k
+    routing, a = hopper.route(torch.randint(5, (T, top_k)), 5), hopper.rows(spread(T, 32))
+    (w,) = hopper.weight([spread(5, 32, 32)])
+    rows = TiedRows(*(x.view(torch.uint8)[routing.slot_R // top_k].view(x.dtype) for x in a))
+    gathered = hopper.matmul(a, w, routing, torch.bfloat16, gather=True)
+    assert torch.equal(gathered, hopper.matmul(rows, w, routing, torch.bfloat16))
+
+
+@pytest.mark.parametrize("rows_below", [1, 250, 500])
+def test_gathered_tokens_may_lie_across_a_multiple_of_4_gib(hopper, rows_below):
+    routing, a = hopper.route(torch.randint(3, (500, 2)), 3), hopper.rows(spread(500, 672))
+    b, (w,) = hopper.rows(spread(1000, 320)), hopper.weight([spread(3, 416, 672)])
+    memory = torch.empty(2**32 + 2**20, dtype=a.values.dtype)
+    start = -(memory.data_ptr() + rows_below * 672) % 2**32
+    across = TiedRows(memory[start:][: 500 * 672].view(500, 672).copy_(a.values), a.scales)
+
+    def products(a):
+        grad = torch.empty(3, 672, 320)
+        hopper.weight_grad(a, hopper.panels(b, a, routing), routing, [grad])
+        return hopper.matmul(a, w, routing, torch.float32, gather=True), grad
+
+    assert_equal(products(across), products(a))
 
 
 def test_a_weight_grad_keeps_rows_whose_magnitudes_cancel(hopper):

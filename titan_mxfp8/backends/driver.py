@@ -128,14 +128,18 @@ def capture_id() -> int | None:
 
 
 @cache
-def stream_counters(index: int, stream: int) -> int:
+def stream_counters(index: int, stream: int, capture: int | None) -> int:
     """The address of two int32 zeros for the kernels of one stream, which leave them so.
 
-    They are not torch's, whose CUDA-graph pools allow no tensor to outlive a call.
+    A graph may be replayed on any stream, so each `capture` has its own. They are not torch's,
+    whose CUDA-graph pools allow no tensor to outlive a call.
     """
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # or a capture refuses it
     with _context(index):
-        counters = checked(driver.cuMemAlloc(8))
-        checked(driver.cuMemsetD32Async(counters, 0, 2, stream))
+        mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        allocated = driver.cuMemAlloc(8)
+        checked(driver.cuThreadExchangeStreamCaptureMode(mode))
+        checked(driver.cuMemsetD32Async(counters := checked(allocated), 0, 2, stream))
     return int(counters)
 
 

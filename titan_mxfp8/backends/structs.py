@@ -130,6 +130,7 @@ class Problem:
     rows_per_group: Int64
     accumulate: Int64
     counters: Pointer
+    a_rows: Int64
 
 
 # The kernels
