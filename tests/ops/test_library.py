@@ -123,7 +123,7 @@ def test_a_mode_sees_each_stage_as_one_op_with_the_same_bits(device):
         assert_same(with_grads(routed_experts, inputs, inputs[0]), expected)
     ours = [name for name in mode.names if name.startswith("titan_mxfp8")]
     forward = "cast_weight cast_weight cast_rows route project activate down"
-    backward = "cast_rows hidden_grads input_grad weight_grad weight_grad"
+    backward = "cast_rows rows_grad activation_grads input_grad weight_grad weight_grad"
     assert ours == [f"titan_mxfp8::{name}" for name in f"{forward} {backward}".split()]
 
 

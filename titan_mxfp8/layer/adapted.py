@@ -16,7 +16,7 @@ from ..backends.replay import replayed
 from ..compat import apply, arrived
 from ..formats import STRIPED, Activation, Gating, Routing
 from ..ops import stages
-from ..ops.adapters import activation_grads, sum_rows
+from ..ops.adapters import sum_rows
 from ..ops.library import Runner, runner
 from ..ops.records import layout_of
 from ..ops.stages import Matrix, Storage
@@ -115,7 +115,7 @@ def _gradients(
             run_on, hidden_RH, inner, grad_TD, grad_RH, (rows, slots)
         )
         del hidden_RH
-    grads = activation_grads(run_on, grad_RH, pre_RP, slots, gating)
+    grads = stages.activation_grads(run_on, grad_RH, pre_RP, slots, gating, None, None)
     del grad_RH
     grad_RD = stages.input_grad(run_on, grads.pre_RP, gate_up, rows, _BF16)
     if on_gate_up.first is not None:

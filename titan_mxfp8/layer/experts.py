@@ -142,6 +142,25 @@ def _hidden_cast(weight: Projection, run_on: Runner) -> TiedTiles:
         return weight.cast(run_on, False)[0]
 
 
+def _exchange(
+    x_TD: Tensor,
+    scores_TK: Tensor | None,
+    ids_TK: Tensor | None,
+    weights: Weights,
+    options: Options,
+    group: ProcessGroup | None,
+    has_backward: bool,
+) -> Exchange:
+    if group is None or ids_TK is None:
+        return Local(arrived(ids_TK))
+    sizes = x_TD.shape[1], ids_TK.shape[1], shard_of(weights.down).shape[0]
+    needs = _needs_grad(x_TD), _needs_grad(scores_TK), has_backward
+    terms = Terms(*sizes, options.dispatch == "mxfp8", *needs)
+    by_peers = options.exchange == "peer_memory"
+    peers = Needs(options.most_tokens, weights.scratch_per_row()) if by_peers else None
+    return plan(arrived(ids_TK), terms, group, options.backend, peers)
+
+
 def _start(
     x_TD: Tensor,
     scores_TK: Tensor | None,
@@ -158,18 +177,12 @@ def _start(
     has_backward = _needs_grad(x_TD, scores_TK, *parameters)
     keeps_gate_up, keeps_down = gate_up.keeps_cast(_needs_grad(x_TD)), down.keeps_cast(has_backward)
 
-    exchange: Exchange = Local(arrived(ids_TK))
+    exchange = _exchange(x_TD, scores_TK, ids_TK, weights, options, group, has_backward)
     head_start, is_recomputed, pending, inputs = None, False, None, (x_TD, scores_TK)
-    if group is not None and ids_TK is not None:
-        needs = _needs_grad(x_TD), _needs_grad(scores_TK), has_backward
-        terms = Terms(x_TD.shape[1], ids_TK.shape[1], E, options.dispatch == "mxfp8", *needs)
-        by_peers = options.exchange == "peer_memory"
-        peers = Needs(options.most_tokens, weights.scratch_per_row()) if by_peers else None
-        exchange = plan(arrived(ids_TK), terms, group, backend, peers)
-        if has_backward and may_be_recomputed():
-            head_start, is_recomputed = remembered(HeadStart)
-        if meanwhile is not None and terms.x_requires_grad and not exchange.is_padded:
-            pending, inputs = wait_late(*inputs)  # the network outlasts the weights' gradients
+    if group is not None and has_backward and may_be_recomputed():
+        head_start, is_recomputed = remembered(HeadStart)
+    if group is not None and meanwhile and _needs_grad(x_TD) and not exchange.is_padded:
+        pending, inputs = wait_late(*inputs)  # the network outlasts the weights' gradients
 
     rows_TD, w_gate_up = arrived(x_TD), None
     run_on = _runner(backend, exchange, rows_TD)
@@ -231,9 +244,8 @@ def _input_pass(
     pre_RP, partners_VD = _pre_activations(run_on, saved), tokens_VD if has_weights else None
 
     received_VD, started = arrive()
-    first_on = run_on if started is None else select(grad_TD.device, backend)
     grad_VD, grads, bias_grad_ED = passes.through_down(
-        first_on, received_VD, started, pre_RP, routing, gating, down, bias_ED, partners_VD
+        run_on, received_VD, started, pre_RP, routing, gating, down, bias_ED, partners_VD
     )
     del arrive, received_VD, started, pre_RP  # rows that were only relayed, or made again
     pre_grad_RP, pre_panels, hidden_panels, grad_VK, bias_grad_EP = grads

@@ -104,7 +104,7 @@ def row_grads(
 
 @replayed
 def through_down(
-    run_on: Any,
+    run_on: Runner,
     received_VD: Tensor | TiedRows,
     started: RowGrads | None,
     pre_RP: Tensor,
@@ -114,17 +114,9 @@ def through_down(
     bias_ED: Tensor | None,
     tokens_VD: TiedRows | None,
 ) -> tuple[TiedRows, HiddenGrads, Tensor | None]:
-    """The output's gradient as it is cast, those back to the pre-activations, and the bias's.
-
-    No op takes over what has been `started`, so that needs a backend.
-    """
-    if started is None:
-        grad_VD = tied(run_on, received_VD)
-        grads = stages.hidden_grads(run_on, grad_VD, weight, pre_RP, routing, gating, tokens_VD)
-    else:
-        grad_VD, grad_RH = started
-        partners_VD = None if tokens_VD is None else (tokens_VD, grad_VD)
-        grads = run_on.activate_backward(grad_RH, pre_RP, routing, gating, partners_VD)
+    """The output's gradient as it is cast, those back to the pre-activations, and the bias's."""
+    grad_VD, grad_RH = started or row_grads(run_on, received_VD, weight, routing)
+    grads = stages.activation_grads(run_on, grad_RH, pre_RP, routing, gating, tokens_VD, grad_VD)
     if (bias := _output_bias(bias_ED, gating)) is None:
         return grad_VD, grads, None
     bias_grad_ED, term_VK = stages.down_bias_grads(run_on, received_VD, routing, bias)

@@ -1,14 +1,13 @@
 """The stages that adapters add to the expert layer.
 
-R routed rows, E experts, H hidden width, P pre-activations of a row,
-N and C the outputs and inputs of a projection, r the rank of an adapter.
+R routed rows, E experts, N and C the outputs and inputs of a projection, r an adapter's rank.
 """
 
 import torch
 from torch import Tensor
 
 from ..backends.interface import Backend
-from ..formats import Gating, HiddenGrads, Routing, TiedRows
+from ..formats import Routing, TiedRows
 from .library import operator
 from .triton_kernels import kernels
 
@@ -43,11 +42,3 @@ def factor_grad(
 @operator
 def sum_rows(backend: Backend, rows_RN: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
     return backend.combine(rows_RN, routing, dtype)
-
-
-@operator
-def activation_grads(
-    backend: Backend, grad_RH: Tensor, pre_RP: Tensor, routing: Routing, gating: Gating
-) -> HiddenGrads:
-    """Back through `activate` alone, with no panels."""
-    return backend.activate_backward(grad_RH, pre_RP, routing, gating, None)

@@ -195,20 +195,17 @@ def down_bias_grads(
 
 
 @operator
-def hidden_grads(
+def activation_grads(
     backend: Backend,
-    grad_TD: TiedRows,
-    w_down: Matrix,
+    grad_RH: Tensor,
     pre_RP: Tensor,
     routing: Routing,
     gating: Gating,
     tokens_TD: TiedRows | None,
+    grad_TD: TiedRows | None,
 ) -> HiddenGrads:
-    """Back through `down` and `activate`. With the layer's tokens, it also makes the panels."""
-    w_EHD = transposed(backend, w_down)
-    grad_RH = backend.matmul(grad_TD, w_EHD, routing, torch.bfloat16, gather=True)
-    del w_EHD
-    partners_TD = None if tokens_TD is None else (tokens_TD, grad_TD)
+    """Back through `activate`. Given the layer's tokens and gradient, it makes the panels too."""
+    partners_TD = None if tokens_TD is None or grad_TD is None else (tokens_TD, grad_TD)
     return backend.activate_backward(grad_RH, pre_RP, routing, gating, partners_TD)
 
 
@@ -224,7 +221,7 @@ def input_grad(
 def rows_grad(
     backend: Backend, grad_TN: TiedRows, weight: Matrix, routing: Routing, dtype: torch.dtype
 ) -> Tensor:
-    """Back through `down` alone."""
+    """Back through `down`."""
     return backend.matmul(grad_TN, transposed(backend, weight), routing, dtype, gather=True)
 
 
