@@ -348,6 +348,18 @@ def auto_refuses(device):
         assert trained(*job)[2] == "MXFP8 exchanges tokens by all-to-all: peer memory needs GPUs"
 
 
+def auto_leaves_room_for_the_optimizer_beside_a_graph(device):
+    def reserve(*options):
+        trainer = tiny_trainer(*degrees(ep=2), *options)
+        with mock.patch.object(exchange, "check_peer_memory") as check:
+            losses(trainer)
+        shards = [p.to_local().nbytes for p in trainer.model_parts[0].parameters()]
+        return check.call_args.args[-1] / sum(shards)
+
+    graph, foreach = "--training.cuda_graph", "--optimizer.implementation=foreach"
+    assert [reserve(graph, foreach), reserve(graph), reserve(foreach)] == [1, 0, 0]
+
+
 def auto_leaves_a_full_gpu_alone(device):
     with mock.patch.object(trial, "MARGIN", 2**40):
         _, used, log = trained(*degrees(ep=2))
@@ -355,7 +367,11 @@ def auto_leaves_a_full_gpu_alone(device):
 
 
 def test_auto(device):
-    on_a_cpu = [(auto_passes_its_check_under_any_layout,), (auto_refuses,)]
+    on_a_cpu = [
+        (auto_passes_its_check_under_any_layout,),
+        (auto_leaves_room_for_the_optimizer_beside_a_graph,),
+        (auto_refuses,),
+    ]
     more = on_a_cpu if device.type == "cpu" else [(auto_leaves_a_full_gpu_alone,)]
     run_cases(4, device, [(auto_chooses,), *more])
 

@@ -36,7 +36,9 @@ def _weights(layer: Layer, make: Callable[..., Tensor]) -> Weights:
     return Weights(make(E, 2 * H, D), None, make(E, D, H), *biases)
 
 
-def _shortage(layer: Layer, options: Options, ranks: int, device: torch.device) -> str | None:
+def _shortage(
+    layer: Layer, options: Options, ranks: int, device: torch.device, reserve: int
+) -> str | None:
     """The allocator has kept all that a step ever held at once, so the rest of the GPU is spare."""
     if device.type != "cuda":
         return None
@@ -46,7 +48,7 @@ def _shortage(layer: Layer, options: Options, ranks: int, device: torch.device) 
     # Such a layer keeps padded visitors, and no pre-activations.
     kept = not_recomputed * T * max(ranks * sizes.wire.row_bytes - 4 * K * H, 0)
     given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    spare = torch.cuda.mem_get_info(device)[0] - given_back - MARGIN
+    spare = torch.cuda.mem_get_info(device)[0] - given_back - reserve - MARGIN
     # In segments of a fixed size, tensors that stay may split the blocks that the scratch needs.
     copies = 1 if any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()) else 2
     return peers.shortage(sum(sizes.outboxes()) + copies * needs.bytes(sizes) + kept, max(spare, 0))
@@ -76,11 +78,14 @@ def _step(
 
 
 def check_peer_memory(
-    layer: Layer, options: Options, group: dist.ProcessGroup, device: torch.device
+    layer: Layer, options: Options, group: dist.ProcessGroup, device: torch.device, reserve: int
 ) -> None:
-    """Raises `NoPeerMemory` unless it fits and is right. A collective, for the end of a step."""
+    """Raises `NoPeerMemory` unless it is right, and fits with `reserve` bytes to spare.
+
+    A collective, for the end of a step.
+    """
     peers.check(group, device, options.backend)
-    refuse_together(_shortage(layer, options, group.size(), device), group)
+    refuse_together(_shortage(layer, options, group.size(), device, reserve), group)
     # What travels does not depend on the hidden width, and the model's would cost memory.
     step = _step(layer._replace(H=BLOCK), options, group, device)
     is_same = all(map(torch.equal, step("all_to_all"), step("peer_memory")))

@@ -45,8 +45,7 @@ class MXFP8Converter:
         if conversion.moes:
             self._run_dual_pipe_in_turns()
         if conversion.moes and dims.ep_enabled:
-            moes = [conversion.modules[name] for name in conversion.moes]
-            self.exchange = ExchangeChoice(moes, self.job_config, dims)
+            self.exchange = ExchangeChoice(model, self.job_config, dims)
 
     def post_optimizer_hook(self, model: nn.Module | list[nn.Module]) -> None:
         if self.exchange is not None:

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torchtitan.config import JobConfig
 from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import get_train_spec
 
+from titan_mxfp8.compat import shard_of
 from titan_mxfp8.exchange import peers
 from titan_mxfp8.exchange.window import NoPeerMemory, first_reason
 from titan_mxfp8.hosts.titan import data
@@ -61,8 +63,9 @@ def steps_to_choose(job: JobConfig) -> int:
 class ExchangeChoice:
     """Both exchanges give the same bits, so "auto" can time each on the job's own first steps."""
 
-    def __init__(self, moes: list[MXFP8MoE], job: JobConfig, dims: ParallelDims) -> None:
-        self.moes, self.job, self.dims = moes, job, dims
+    def __init__(self, model: nn.Module, job: JobConfig, dims: ParallelDims) -> None:
+        self.model, self.job, self.dims = model, job, dims
+        self.moes = [module for module in model.modules() if isinstance(module, MXFP8MoE)]
         self._set(most_tokens=_most_tokens(job, dims))
         self._choosing = self._choose() if job.mxfp8.exchange == "auto" else iter(())
 
@@ -83,8 +86,8 @@ class ExchangeChoice:
             return self._decline(reason)
         theirs = yield from _step_ms(device, LAPS)
         # By now the allocator knows what a step needs, with the optimizer's state.
-        layer = self._layer(group.size())
-        if reason := _refusal(check_peer_memory, layer, experts.options, group, device):
+        layer, reserve = self._layer(group.size()), self._beside_the_graph()
+        if reason := _refusal(check_peer_memory, layer, experts.options, group, device, reserve):
             peers.close(group)
             return self._decline(reason)
 
@@ -109,6 +112,13 @@ class ExchangeChoice:
         sizes = self.moes[0].router.top_k, E // ranks, D, H // self.dims.etp
         is_biased = isinstance(experts, MXFP8GptOssExperts)
         return Layer(*sizes, is_biased, not_recomputed=0 if recomputes_all else len(self.moes))
+
+    def _beside_the_graph(self) -> int:
+        """The bytes of the optimizer's temporaries, which cannot reuse a graph's memory."""
+        if not wants_graphs(self.job) or self.job.optimizer.implementation == "fused":
+            return 0
+        sizes = [shard_of(parameter).nbytes for parameter in self.model.parameters()]
+        return sum(sizes) if self.job.optimizer.implementation == "foreach" else 2 * max(sizes)
 
 
 def _refusal(check: Callable[..., None], *arguments: Any) -> str | None:
