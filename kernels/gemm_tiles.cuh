@@ -48,7 +48,6 @@ struct alignas(16) Tile {
 // Tiles are numbered group by group, and the two blocks of a cluster take neighbouring numbers.
 // Within a group they run down a band of rows, then across: the blocks at work cover a near
 // square, which keeps operands in the L2 cache, and a pair nearly always shares its tile of b.
-// A pair keeps step, so tiles with rows for only one warpgroup come last, and pair with each other.
 template <Mode MODE>
 struct Scheduler {
   static constexpr int BAND = 16;
@@ -69,7 +68,10 @@ struct Scheduler {
       tiles = tiles_down * tiles_across;
     }
 
-    int tall = tiles_down - (!is_grad(MODE) && (end - start - 1) % TILE_M < WARPGROUP_ROWS);
+    // A pair keeps step, so tiles with rows for only one warpgroup come last, and pair with each
+    // other. With two or four tiles down, that would cost too many pairs their shared b.
+    bool ends_short = !is_grad(MODE) && (end - start - 1) % TILE_M < WARPGROUP_ROWS;
+    int tall = tiles_down - (ends_short && (tiles_down % 2 || tiles_down > 4));
     int bands = ceil_div(max(tall, 1), BAND);
     int band = 2 * quotient(tall + 2 * bands - 1, 2 * bands);  // even, and all alike
     auto place = [&](int number) {                             // across, then down

@@ -73,14 +73,14 @@ struct Writer {
 
   // Transposed, a chunk is two boxes of 32 lines: in bf16 one under the other, and in fp32 side by
   // side.
-  __device__ void fill_columns(const float* sum, u32 buffer) {
+  __device__ void fill_columns(const float* values, u32 buffer) {
     int lane = threadIdx.x % 32, byte = (warp % 4 * WARP_ROWS + lane / 4 * 2) * sizeof(Out);
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       u32 to = buffer + swizzled(byte / 128 * BLOCK + lane % 4 * 2 + odd, byte % 128);
 #pragma unroll
       for (int i = 0; i < CHUNK<Out> / 8; ++i, to += 8 * 128) {
-        const float* x = sum + i * 4 + odd;
+        const float* x = values + i * 4 + odd;
         sizeof(Out) == 4 ? store_pair(to, x[0], x[2]) : store_word(to, pack_bf16(x[0], x[2]));
       }
     }

@@ -42,7 +42,7 @@ struct Scales {
   // A reduction's result is uniform, and work on uniform registers does not stall the tensor cores.
   __device__ void unpack(bool with_rows) {
     u32 byte = __shfl_sync(ALL_LANES, column_byte, threadIdx.x), words[2];
-    u32 in_place = __funnelshift_l(0, byte, threadIdx.x * 8);
+    u32 in_place = __funnelshift_l(0, byte, threadIdx.x * 8);  // byte << lane % 4 * 8
 #pragma unroll
     for (int i = 0; i * 4 < BLOCKS; ++i)
       words[i] = __reduce_or_sync(ALL_LANES, threadIdx.x / 4 % 2 == i ? in_place : 0);
@@ -120,7 +120,7 @@ struct Consumer {
       multiply_run<false>(scales, tile, depth);
   }
 
-  // A row's last tile may be narrow, and then takes narrower products.
+  // The last tile across may be narrow, and then takes narrower products.
   __device__ void run() {
     while (true) {
       tiles.wait_full();
@@ -157,7 +157,7 @@ __global__ void __cluster_dims__(2)
   static_assert(sizeof(shared) <= 227 * 1024);
   constexpr int GATHERERS = GATHER ? GATHER_THREADS : 0;
   shared.stage_ring.init(1 + GATHERERS, CONSUMER_WARPS * 32 + CONSUMER_WARPS);
-  shared.tile_ring.init(32, (FIRST_GATHER_WARP - 1) * 32 + GATHERERS);  // all but the scheduler
+  shared.tile_ring.init(32, (CONSUMER_WARPS + 3) * 32 + GATHERERS);  // a loader, two to store
   for (auto& ring : shared.out_rings) ring.init(CONSUMER_WARPS / 2 * 32, 1);
   shared.claim.init(1, 1);
   shared.run_ring.init(1, GATHER_THREADS);

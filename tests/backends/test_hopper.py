@@ -156,6 +156,14 @@ def test_matmul(hopper, N, C, dtype):
         assert error(*(b.matmul(left, w, Routing(offs), dtype) for b in (hopper, reference))) < 3e-3
 
 
+def test_groups_whose_last_tiles_are_short_or_tall(hopper):
+    sizes = [tiles * 128 + rest for tiles in (0, 1, 2, 5, 16, 33) for rest in (0, 1, 64, 65)]
+    routing = Routing(torch.tensor(sizes).cumsum(0).int())
+    a, (w,) = hopper.rows(spread(sum(sizes), 32)), hopper.weight([spread(len(sizes), 416, 32)])
+    ours, right = (b.matmul(a, w, routing, torch.float32) for b in (hopper, reference))
+    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < 3e-3
+
+
 def weight_grads(hopper, a, bs, routing, parts, dtype, accumulate=False):
     """Ours and the reference's, each from its own `b`. No parts: not flipped."""
     if not isinstance(bs[0], Panels):

@@ -121,6 +121,17 @@ def a_recomputation_starts_the_backward_pass(device, exchange):
         assert gemms.call_count == 5 - (by_op and exchange == "all_to_all")
 
 
+def a_dense_ffn_has_nothing_to_overlap(device):
+    x, _, _, *weights = my_inputs(device)
+
+    def ffn(group, x, *weights):
+        return apply_experts(x, None, None, Weights(*weights), Options(), group, lambda: None)
+
+    inputs = [x, *(weight[0] for weight in weights)]
+    recomputed = partial(checkpoint, ffn, dist.group.WORLD, use_reentrant=False)
+    assert_same(with_grads(recomputed, inputs, x), with_grads(partial(ffn, None), inputs, x))
+
+
 def the_shared_experts_go_back_before_the_wait(device):
     def with_shared(is_inside, x, scores, ids, *weights):
         shared, given = [], (x, scores, ids, Weights(*weights), Options(), dist.group.WORLD)
@@ -160,6 +171,7 @@ def test_on_four_ranks(device):
         *each("all_to_all", thirds),
         (a_piece_travels_while_the_next_is_computed,),
         (the_largest_batch_decides_for_all,),
+        (a_dense_ffn_has_nothing_to_overlap,),
         (the_shared_experts_go_back_before_the_wait,),
         (on_nodes, 2, 2),
         (the_shared_experts_go_back_before_the_wait,),

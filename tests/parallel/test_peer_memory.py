@@ -31,7 +31,7 @@ from tests.worlds import losses, run_world, tiny_trainer
 from titan_mxfp8 import Activation
 from titan_mxfp8.exchange import peers, pieces, planning
 from titan_mxfp8.exchange.window import NoPeerMemory, Window
-from titan_mxfp8.hosts.titan import exchange
+from titan_mxfp8.hosts.titan import exchange, graphs
 from titan_mxfp8.hosts.titan.stopwatch import Stopwatch
 from titan_mxfp8.layer.experts import Weights, apply_experts
 from titan_mxfp8.layer.options import Options
@@ -349,8 +349,9 @@ def auto_refuses(device):
 
 
 def auto_leaves_room_for_the_optimizer_beside_a_graph(device):
-    def reserve(*options):
-        trainer = tiny_trainer(*degrees(ep=2), *options)
+    def reserve(*options, why_no_graph=None):
+        with mock.patch.object(graphs, "_why_not", return_value=why_no_graph):
+            trainer = tiny_trainer(*degrees(ep=2), *options)
         with mock.patch.object(exchange, "check_peer_memory") as check:
             losses(trainer)
         shards = [p.to_local().nbytes for p in trainer.model_parts[0].parameters()]
@@ -358,6 +359,7 @@ def auto_leaves_room_for_the_optimizer_beside_a_graph(device):
 
     graph, foreach = "--training.cuda_graph", "--optimizer.implementation=foreach"
     assert [reserve(graph, foreach), reserve(graph), reserve(foreach)] == [1, 0, 0]
+    assert reserve(graph, foreach, why_no_graph="it does not serve DDP") == 0
 
 
 def auto_leaves_a_full_gpu_alone(device):

@@ -131,8 +131,8 @@ def capture_id() -> int | None:
 def stream_counters(index: int, stream: int, capture: int | None) -> int:
     """The address of two int32 zeros for the kernels of one stream, which leave them so.
 
-    A graph may be replayed on any stream, so each `capture` has its own. They are not torch's,
-    whose CUDA-graph pools allow no tensor to outlive a call.
+    A graph may be replayed on any stream, so each `capture` has its own. They are never freed, and
+    are not torch's, whose CUDA-graph pools allow no tensor to outlive a call.
     """
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # or a capture refuses it
     with _context(index):

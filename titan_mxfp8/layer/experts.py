@@ -179,9 +179,10 @@ def _start(
 
     exchange = _exchange(x_TD, scores_TK, ids_TK, weights, options, group, has_backward)
     head_start, is_recomputed, pending, inputs = None, False, None, (x_TD, scores_TK)
-    if group is not None and has_backward and may_be_recomputed():
+    travels = not isinstance(exchange, Local)
+    if travels and has_backward and may_be_recomputed():
         head_start, is_recomputed = remembered(HeadStart)
-    if group is not None and meanwhile and _needs_grad(x_TD) and not exchange.is_padded:
+    if travels and meanwhile is not None and _needs_grad(x_TD) and not exchange.is_padded:
         pending, inputs = wait_late(*inputs)  # the network outlasts the weights' gradients
 
     rows_TD, w_gate_up = arrived(x_TD), None

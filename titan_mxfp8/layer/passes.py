@@ -117,6 +117,7 @@ def through_down(
     """The output's gradient as it is cast, those back to the pre-activations, and the bias's."""
     grad_VD, grad_RH = started or row_grads(run_on, received_VD, weight, routing)
     grads = stages.activation_grads(run_on, grad_RH, pre_RP, routing, gating, tokens_VD, grad_VD)
+    del grad_RH
     if (bias := _output_bias(bias_ED, gating)) is None:
         return grad_VD, grads, None
     bias_grad_ED, term_VK = stages.down_bias_grads(run_on, received_VD, routing, bias)

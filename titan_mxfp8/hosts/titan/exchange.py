@@ -117,8 +117,8 @@ class ExchangeChoice:
         """The bytes of the optimizer's temporaries, which cannot reuse a graph's memory."""
         if not wants_graphs(self.job) or self.job.optimizer.implementation == "fused":
             return 0
-        sizes = [shard_of(parameter).nbytes for parameter in self.model.parameters()]
-        return sum(sizes) if self.job.optimizer.implementation == "foreach" else 2 * max(sizes)
+        sizes = [shard_of(p).nbytes for p in self.model.parameters() if p.requires_grad]
+        return sum(sizes) if self.job.optimizer.implementation == "foreach" else 3 * max(sizes)
 
 
 def _refusal(check: Callable[..., None], *arguments: Any) -> str | None:

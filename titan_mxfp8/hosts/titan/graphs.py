@@ -25,6 +25,7 @@ from titan_mxfp8.nn.linear import MXFP8Linear
 def use_graphs(trainer: Trainer) -> None:
     if reason := _why_not(trainer):
         logger.warning(f"training.cuda_graph has no effect: {reason}.")
+        trainer.job_config.training.cuda_graph = False  # so that the exchange plans for none
     else:
         trainer.graphs = Graphs(trainer)
 
