@@ -170,6 +170,7 @@ def test_a_hugging_face_tokenizer_comes_along_without_the_weights_beside_it(expo
         ("deepseek_v3", ["--model_args.rope_factor=0.5"], "needs 1 or more"),
         ("qwen3_moe", ["--step=2"], "has: 1."),
         ("qwen3_moe", ["--job.dump_folder=none"], "holds no whole checkpoint"),
+        ("trained bias", ["--job.dump_folder=none"], "job.dump_folder. Transformers' form of"),
         ("qwen3_moe", ["--format=mxfp8", "--mxfp8.exclude=layers.9"], "matches no module"),
         ("qwen3_moe", ["--out=."], "a folder inside it"),
         ("qwen3_moe", [f"--out={__file__}"], "is no empty folder"),

@@ -106,7 +106,7 @@ def test_a_fine_tune():
 @in_a_world(1)
 def test_a_second_run_in_the_folder_of_a_finished_one():
     train()
-    refused("is finished")
+    refused(r"is finished.* 4\. It holds only weights")
     refused("only weights.*initial_load_path", "--training.steps=6")
     earlier = ["--checkpoint.load_step=2", FULL]
     refused("goes on to step 4, and would mix two runs", *earlier)
@@ -117,7 +117,7 @@ def test_a_second_run_in_the_folder_of_a_finished_one():
     refused("no place for .*k_norm", *earlier, "--model_args.no-qk_norm")
     refused("exclude_from_loading.*optimizer", *earlier, "--checkpoint.exclude_from_loading=adam")
     assert list(train(*earlier)) == [3, 4]
-    refused("is finished")
+    refused("is finished.*To go on, raise training.steps")
     assert list(train("--training.steps=5")) == [5]
 
 

@@ -100,7 +100,7 @@ class Checkpointer(CheckpointManager):
             )
         if step > 0:
             if TRAIN_STATE not in self.exclude_from_loading:
-                self._refuse_if_finished(self.folder, step)
+                self._refuse_if_finished(self._create_checkpoint_id(step), step)
             self._load_run(self._create_checkpoint_id(step), continues_folder=True)
         elif step == 0:
             self._refuse_other_start("its seed checkpoint")
@@ -143,11 +143,19 @@ class Checkpointer(CheckpointManager):
         return bool(finite)
 
     def _refuse_if_finished(self, path: str, step: int) -> None:
-        if step >= (steps := self._trainer.job_config.training.steps):
-            raise UsageError(
-                f"the run in {path} is finished: it is at step {step}, and training.steps is "
-                f"{steps}. To go on, raise training.steps. {_NEW_RUN}"
-            )
+        if step < (steps := self._trainer.job_config.training.steps):
+            return
+        with _explained(path, "loaded"):
+            can_go_on = TRAIN_STATE in _parts(_contents_if_any(path))
+        advice = (
+            "To go on, raise training.steps."
+            if can_go_on
+            else "It holds only weights, from which checkpoint.initial_load_path starts a run."
+        )
+        raise UsageError(
+            f"the run in {path} is finished: it is at step {step}, and training.steps is "
+            f"{steps}. {advice} {_NEW_RUN}"
+        )
 
     def _refuse_other_start(self, recorded: str) -> None:
         if (start := self.states[RECORD]["start"]) not in ("", recorded):
@@ -182,8 +190,7 @@ class Checkpointer(CheckpointManager):
             raise _no_checkpoint(path, from_hf=False)
         left_out = {RECORD, *self.exclude_from_loading}
         with _explained(path, "loaded"):
-            saved = _contents(path) if Path(path, ".metadata").is_file() else {}
-            parts = {key.partition(".")[0] for key in saved}
+            parts = _parts(saved := _contents_if_any(path))
             if TRAIN_STATE not in parts and (self.states.keys() - left_out - {MODEL} or not saved):
                 raise UsageError(
                     f"{path} holds only weights, so its run cannot go on. Start a new one from "
@@ -246,6 +253,15 @@ class Checkpointer(CheckpointManager):
 
 def _contents(path: str) -> dict[str, Any]:
     return dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+
+
+def _contents_if_any(path: str) -> dict[str, Any]:
+    """Hugging Face's format has none."""
+    return _contents(path) if Path(path, ".metadata").is_file() else {}
+
+
+def _parts(contents: dict[str, Any]) -> set[str]:
+    return {key.partition(".")[0] for key in contents}
 
 
 def _read_record(path: str) -> dict[str, Any]:

@@ -16,16 +16,17 @@ from torchtitan.protocols.model_converter import build_model_converters
 from tqdm import tqdm
 
 from titan_mxfp8.errors import UsageError
-from titan_mxfp8.hosts.titan.hf.export import Export, skeleton
+from titan_mxfp8.hosts.titan.hf.export import LOSES_THE_BIAS, Export, skeleton
 from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 from titan_mxfp8.tools.locks import claim
 
 
 def export(config: JobConfig, out: Path, format: str, step: int | None) -> str:
     """Returns a summary."""
-    checkpoint = _find_checkpoint(Path(config.job.dump_folder, config.checkpoint.folder), step)
+    checkpoint = saves = Path(config.job.dump_folder, config.checkpoint.folder)
     try:
         files = Export(config, torch.bfloat16, _converted(config) if format == "mxfp8" else ())
+        checkpoint = _find_checkpoint(saves, step, files)
         files.check(checkpoint)
         with _new_folder(out) as folder:
             for name in tqdm(files.shards, unit="shard", leave=False, disable=None):
@@ -49,7 +50,7 @@ def export(config: JobConfig, out: Path, format: str, step: int | None) -> str:
     return summary
 
 
-def _find_checkpoint(folder: Path, step: int | None) -> Path:
+def _find_checkpoint(folder: Path, step: int | None, files: Export) -> Path:
     # As TorchTitan tells a whole checkpoint, in its own format or in Hugging Face's.
     marks = [*folder.glob("step-*/.metadata"), *folder.glob("step-*/model.safetensors.index.json")]
     numbers = {mark.parent.name.removeprefix("step-") for mark in marks}
@@ -57,7 +58,7 @@ def _find_checkpoint(folder: Path, step: int | None) -> Path:
     if not steps:
         raise UsageError(
             f"{folder} holds no whole checkpoint. Train with checkpoint.enable = true, and give "
-            "export the same job.dump_folder."
+            "export the same job.dump_folder." + f" {LOSES_THE_BIAS}." * files.would_lose_the_bias
         )
     if step is not None and step not in steps:
         raise UsageError(f"--step is {step}, but {folder} has: {', '.join(map(str, steps))}.")

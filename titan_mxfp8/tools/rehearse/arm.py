@@ -100,11 +100,11 @@ def rehearse(job: Job, arm: str) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as scratch:
         config = _config(job, arm, scratch)
-        if not torch.cuda.is_available():
-            _check_size_on_a_cpu(config)
         init_logger()
         logger.setLevel(logging.ERROR)
         exchange.logger.setLevel(logging.INFO)  # its choice, and the reason
+        if not torch.cuda.is_available():
+            _check_size_on_a_cpu(config)
         sent = mirror.join(job.gpus, job.wire)
         say("building the model")
         try:

@@ -51,7 +51,8 @@ def _verdict(result: Result) -> str:
     if result["step_ms"] is None:
         state = "ran out of memory"
     else:
-        state = f"{'fits' if result['fits'] else 'does not fit'} in {result['room_gib']:.0f} GiB"
+        state = "fits" if result["fits"] else "does not fit"
+        state += f": it takes {result['peak_gib']:.1f} of {result['room_gib']:.0f} GiB"
     state += ", as a CUDA graph" * result.get("cuda_graph", False)
     return f"{state}." + f" Try: {'; '.join(result['to_fit'])}." * (not result["fits"])
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torchtitan.components.optimizer import build_optimizers
 from torchtitan.config import JobConfig
 from torchtitan.protocols.train_spec import get_train_spec
 
@@ -63,6 +64,9 @@ class Export:
         names = self.adapter.to_hf(self.weights)
         has_bias = any(key.endswith(HF_EXPERT_BIAS) for key in names)
         self.dropped = [key for key in self.weights if key.endswith(EXPERT_BIAS) and not has_bias]
+        # TorchTitan's plain optimizers never move the bias from zero.
+        balances = get_train_spec(name).build_optimizers_fn is not build_optimizers
+        self.would_lose_the_bias = bool(self.dropped) and balances
         # Transformers reads FP8 only for a module's own `.weight`, and ignores other scales.
         ours = self.adapter.to_hf({key: self.weights[key] for key in self.converted})
         self.in_fp8 = {key for key in ours if key.endswith(".weight")}

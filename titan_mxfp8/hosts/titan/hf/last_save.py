@@ -6,9 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
-from torchtitan.components.optimizer import build_optimizers
 from torchtitan.config import TORCH_DTYPE_MAP, JobConfig
-from torchtitan.protocols.train_spec import get_train_spec
 
 from titan_mxfp8.errors import UsageError
 from titan_mxfp8.hosts.titan.hf.adapters import ADAPTERS
@@ -22,9 +20,7 @@ def planned(config: JobConfig) -> Export | None:
     if not saves or config.model.name not in ADAPTERS:
         return None
     export = Export(config, TORCH_DTYPE_MAP[options.export_dtype])
-    # TorchTitan's plain optimizers never move the bias from zero.
-    balances = get_train_spec(config.model.name).build_optimizers_fn is not build_optimizers
-    if export.dropped and balances:
+    if export.would_lose_the_bias:
         raise UsageError(f"{LOSES_THE_BIAS}, or without checkpoint.last_save_in_hf.")
     return export
 
