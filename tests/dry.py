@@ -73,7 +73,7 @@ def dry_hopper():
     def current_stream(index):
         return fake.stream
 
-    def stream_counters(index, stream, capture):
+    def stream_counters(index, stream):
         return COUNTERS + stream
 
     def load(*kernel):
@@ -89,7 +89,7 @@ def dry_hopper():
     shared = {"current_stream": current_stream, "stream_counters": stream_counters}
     replacements = {
         driver: shared | {"driver": fake, "_load": load, "encoded_map": _encoded_map},
-        hopper: shared | {"_resident_blocks": lambda device: 132, "capture_id": lambda: None},
+        hopper: shared | {"_resident_blocks": lambda device: 132},
         compat: {"empty_on_current_gpu": _empty},
         backends: {"best_backend": lambda device: ("hopper", ""), "verify": lambda *_: None},
         JITFunction: {"run": run_triton},

@@ -15,7 +15,7 @@ from ..compat import current_stream
 from ..formats import BLOCK, Panels, Routing, TiedRows, TiedTiles, empty_panels
 from . import blackwell, cuda, cuda_peers, cuda_routing, structs
 from .cuda import address, ceil_div, groups, matrix
-from .driver import Layout, capture_id, launch, stream_counters, tensor_map
+from .driver import Layout, launch, stream_counters, tensor_map
 
 quantize, dequantize, quantize_weight = cuda.quantize, cuda.dequantize, cuda.quantize_weight
 cast_shards, combine, output_bias_grads = cuda.cast_shards, cuda.combine, cuda.output_bias_grads
@@ -80,7 +80,11 @@ def _gemm(
 ) -> None:
     """gemm_tiles.cuh describes the modes."""
     gather, device = sources is not None and mode != "SCATTER", out.device
-    counters = stream_counters(device.index, current_stream(device.index), capture_id())
+    if torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream
+        own = torch.zeros(2, dtype=torch.int32, device=device)
+        counters = own.data_ptr()
+    else:
+        counters = stream_counters(device.index, current_stream(device.index))
     arguments = structs.grouped_gemm(
         a=NO_MAP if gather else _rows_map(a.values, TILE_M),
         b=tensor_map(

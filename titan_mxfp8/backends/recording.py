@@ -189,7 +189,7 @@ class _Recording:
         mapped: dict[int, int] = {}
         for offset, kind in _address_fields(type(own)):
             if kind is not TensorMap:
-                if words[offset // 8] not in (0, driver.stream_counters(index, self.stream, None)):
+                if words[offset // 8] not in (0, driver.stream_counters(index, self.stream)):
                     pointers.append((offset // 8, *self._locate(words[offset // 8])))
             elif any(field := raw[offset : offset + _MAP_BYTES]):
                 address, rest = self.maps.get(bytes(field), (0, ()))
