@@ -52,6 +52,12 @@ def test_the_auxiliary_loss_still_sees_the_logits_and_exclude_keeps_a_router():
     assert losses[0] == losses[1]
 
 
+def test_a_router_follows_a_later_change_of_its_normalization():
+    gate = convert(build("qwen3_moe", "eager", norm_topk_prob=False)).model.layers[0].mlp.gate
+    gate.norm_topk_prob = True
+    torch.testing.assert_close(gate(torch.randn(9, 64))[1].sum(1), torch.ones(9))
+
+
 def wide(device="cpu"):
     options = {"head_dim": 256, "attention_bias": True, "num_experts_per_tok": 4}
     return build("qwen3_moe", "eager", **options).to(device)

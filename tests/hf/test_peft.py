@@ -1,6 +1,8 @@
 """LoRA through PEFT, and frozen weights that are stored in MXFP8."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests.hf.models import build, experts_of, grads_of, loss_of, tokens_on
 from tests.oracle import assert_same, error
 from titan_mxfp8 import convert
 from titan_mxfp8.nn.linear import MXFP8Linear
+from titan_mxfp8.weights.frozen import FrozenWeight
 
 FROZEN = {"frozen": "mxfp8", "linears": True, "small_linears": True}
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -174,6 +177,67 @@ def test_a_stored_weight_is_loaded_and_saved_but_never_changed(tmp_path):
     parametrize.register_parametrization(experts_of(model), "down_proj", torch.nn.Identity())
     with pytest.raises(ValueError, match="would be rounded away"):
         loss_of(model)
+
+
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+def test_a_refused_merge_changes_nothing(merge):
+    model = draw_adapters(get_peft_model(build("qwen3_moe", "eager"), lora()), 0.1)
+    before = copy.deepcopy(convert(model, frozen="mxfp8").state_dict())
+    with pytest.raises(RuntimeError, match="would round a change away"):
+        getattr(model, merge)()
+    assert list(model.state_dict()) == list(before)
+    assert all(map(torch.equal, model.state_dict().values(), before.values()))
+
+
+def test_adapters_beside_stored_weights_merge():
+    model = draw_adapters(get_peft_model(build("qwen3_moe", "eager"), lora(experts=None)), 0.1)
+    before = loss_of(convert(model, frozen="mxfp8")).item()
+    assert loss_of(model.merge_and_unload()).item() == pytest.approx(before, rel=1e-3)
+
+
+def test_a_stored_weight_is_moved_and_saved_in_inference_mode_and_shared(tmp_path):
+    model = convert(build("qwen3_moe", "eager").requires_grad_(False), frozen="mxfp8")
+    expected = experts_of(model).down_proj.dequantize()
+    with torch.inference_mode():
+        model.to("cpu").save_pretrained(tmp_path)
+    saved = experts_of(AutoModelForCausalLM.from_pretrained(tmp_path)).down_proj
+    weight = experts_of(model.share_memory()).down_proj
+    assert weight.is_shared() and weight.tile_scales.is_shared()
+    assert_same([saved, weight.dequantize()], [expected] * 2)
+
+
+def test_a_second_conversion_stores_what_the_first_converted():
+    model = convert(get_peft_model(convert(build("qwen3_moe", "eager")), lora()), **FROZEN)
+    assert isinstance(experts_of(model).down_proj, FrozenWeight)
+
+
+def test_a_bias_beside_stored_weights_takes_an_adapter():
+    model = get_peft_model(build("gpt_oss", "eager"), lora([], ["experts.down_proj_bias"]))
+    cast, stored = convert(copy.deepcopy(draw_adapters(model, 0.1))), convert(model, frozen="mxfp8")
+    assert loss_of(stored) == loss_of(cast)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "llama4_text"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_experts_that_peft_has_copied_are_converted(name, trains):
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["experts"])
+    model = get_peft_model(build(name, "eager"), config)
+    if not trains:
+        model.requires_grad_(False)
+    assert loss_of(convert(model, frozen="mxfp8")) == loss_of(build(name))
+    assert isinstance(experts_of(model).down_proj, FrozenWeight) != trains
+
+
+@pytest.mark.parametrize(("name", "converts"), [("qwen3_moe", False), ("llama4_text", True)])
+def test_a_pickled_model_computes_the_same_in_a_new_process(name, converts, tmp_path):
+    model = convert(build(name, "eager")) if converts else build(name)
+    model = draw_adapters(get_peft_model(model, lora([])), 0.016)
+    torch.save((model, tokens_on()), tmp_path / "model")
+    code = (
+        "import torch; m, x = torch.load('model', weights_only=False); torch.save(m(x)[0], 'out')"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    torch.testing.assert_close(torch.load(tmp_path / "out"), model(tokens_on())[0])
 
 
 ONE = {"target_modules": ["v_proj"]}

@@ -29,7 +29,7 @@ def _plain(x: Any) -> Any:
     return type(x)(map(_plain, x)) if type(x) in (list, tuple) else x
 
 
-def _refuse_change(how: object) -> NoReturn:
+def refuse_change(how: object) -> NoReturn:
     raise RuntimeError(
         f"a weight that is stored in MXFP8 would round a change away, but {how} was called on one. "
         'To train it or merge an adapter into it, leave out frozen="mxfp8".'
@@ -56,10 +56,17 @@ class FrozenWeight(GatheredWeight):
 
     @data.setter
     def data(self, _: Tensor) -> None:
-        _refuse_change("`.data =`")
+        refuse_change("`.data =`")
 
     def __setitem__(self, *_: Any) -> None:
-        _refuse_change("`[...] =`")
+        refuse_change("`[...] =`")
+
+    def share_memory_(self) -> "FrozenWeight":
+        self.tile_values.share_memory_(), self.tile_scales.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.tile_values.is_shared()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """`torch.save` writes what any program can load."""
@@ -73,7 +80,10 @@ class FrozenWeight(GatheredWeight):
         if isinstance(weight, cls):
             tiles = weight.tile_values, weight.tile_scales
             if op in (aten.detach, aten.alias):
-                return cls(*tiles, weight.dtype)
+                with torch.inference_mode(weight.is_inference()):  # a view is of its base's kind
+                    return cls(*tiles, weight.dtype)
+            if op is aten.to:  # which arrives whole only in inference mode
+                return func.decompose(*args, **kwargs)
             if op in (aten.clone, aten._to_copy):
                 values, scales = (t.to(kwargs.get("device") or t.device, copy=True) for t in tiles)
                 return cls(values, scales, kwargs.get("dtype") or weight.dtype)
@@ -84,5 +94,5 @@ class FrozenWeight(GatheredWeight):
                 return weight
         written = weight if op.__name__.endswith("_") else kwargs.get("out")
         if any(isinstance(x, cls) for x in (written if isinstance(written, list) else [written])):
-            _refuse_change(func)
+            refuse_change(func)
         return func(*_plain(args), **kwargs)

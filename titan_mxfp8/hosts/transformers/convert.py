@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from ...layer.options import Options
 from ...nn import conversion
+from ...nn.linear import MXFP8Linear
 from ...nn.options import MXFP8, matches
 from ...nn.sharding import check_size
 from ...weights.frozen import FrozenWeight, stored_in_mxfp8
@@ -56,9 +57,10 @@ class Conversion(conversion.Conversion):
         tied = [n for n, m in model.named_modules() if id(getattr(m, "weight", None)) in tables]
         self.high_precision = (*kept, *tied)
         self.llama4_layers = {
-            llama4.experts_of(module): module
+            experts: module
             for module in model.modules()
             if isinstance(module, llama4.Llama4TextMoe)
+            for experts in llama4.experts_of(module)
         }
         self.joined: dict[str, list[Any]] = {}
         super().__init__(model, config)
@@ -125,9 +127,9 @@ class Conversion(conversion.Conversion):
         if takes_implementation(experts):
             experts.config = copy.copy(experts.config)  # all layers share one
             experts.config._experts_implementation_internal = NAME  # the setter reaches others
-            setup.count(experts)
         else:
             llama4.switch(self.llama4_layers[experts], True)
+        setup.prepare(experts)
         experts.mxfp8_options = options
         self.gather(experts, matrices(experts), name)
         block = name.rpartition(".experts")[0]
@@ -139,9 +141,15 @@ class Conversion(conversion.Conversion):
         """Each family has an MLP class of its own, and nothing says what one computes."""
 
     def frozen(self) -> list[tuple[nn.Module, str]]:
-        """The weights to store in MXFP8."""
-        weights = [(name, w) for name in self.moes for w in matrices(self.modules[name])]
-        weights += [(name, "weight") for name in self.linears]
+        """The weights to store in MXFP8, also of layers that an earlier call converted."""
+        weights = []
+        for name, module in self.modules.items():
+            if matches(name, self.config.exclude):
+                continue
+            if name in self.moes or (self.is_moe(module) and self.is_converted(module)):
+                weights += [(name, attribute) for attribute in matrices(module)]
+            elif name in self.linears or isinstance(module, MXFP8Linear):
+                weights.append((name, "weight"))
         found = []
         for name, attribute in weights:
             weight: Tensor = getattr(self.modules[name], attribute)

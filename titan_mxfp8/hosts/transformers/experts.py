@@ -27,7 +27,7 @@ _DEFAULTS = Options()
 
 def takes_implementation(module: nn.Module) -> bool:
     """Transformers gives this attribute to the experts that follow `experts_implementation`."""
-    return hasattr(module, "is_concatenated")
+    return "is_concatenated" in vars(module)  # a wrapper would pass `hasattr` on
 
 
 def matrices(experts: Any) -> tuple[str, str]:
@@ -122,7 +122,8 @@ def _check(experts: Any, weights: Weights) -> None:
             "MXFP8 needs a plan that gives the experts local shards, as moe_tp_experts does, "
             f"but {type(experts).__name__} got DTensors. Use FSDP for this model."
         )
-    if is_parametrized(experts) and any(isinstance(p, FrozenWeight) for p in experts.parameters()):
+    originals = experts.parametrizations.parameters() if is_parametrized(experts) else ()
+    if any(isinstance(original, FrozenWeight) for original in originals):
         raise ValueError(
             "what is added to a weight that is stored in MXFP8 would be rounded away, but "
             f"{type(experts).__name__} has a parametrization. Use LoRA from peft 0.22 or later, or "

@@ -33,15 +33,15 @@ class MXFP8Llama4Moe(Llama4TextMoe):
         return self.shared_expert(x_TD) + routed_TD, logits_TE
 
 
-def experts_of(moe: Llama4TextMoe) -> Any:
-    """Inside any wrappers that PEFT has put around them."""
-    return next((m for m in moe.experts.modules() if isinstance(m, Llama4TextExperts)), None)
+def experts_of(moe: Llama4TextMoe) -> list[Any]:
+    """Inside any wrappers that PEFT has put around them. `modules_to_save` adds copies."""
+    return [m for m in moe.experts.modules() if isinstance(m, Llama4TextExperts)]
 
 
 def check(name: str, moe: Llama4TextMoe) -> None:
-    experts = experts_of(moe)
-    is_stock = (type(moe), type(experts)) == (Llama4TextMoe, Llama4TextExperts)
-    if not is_stock or "forward" in vars(moe) | vars(experts):
+    modules = [moe, *experts_of(moe)]
+    is_stock = {*map(type, modules)} == {Llama4TextMoe, Llama4TextExperts}
+    if not is_stock or any("forward" in vars(module) for module in modules):
         raise ValueError(
             f"{name}: MXFP8 replaces the forward pass of Llama 4's own MoE layer, but this one has "
             'another, as a device_map gives it. Load the model with experts_implementation="mxfp8".'
@@ -49,5 +49,6 @@ def check(name: str, moe: Llama4TextMoe) -> None:
 
 
 def switch(moe: Llama4TextMoe, on: bool) -> None:
-    experts_of(moe).__class__ = MXFP8Llama4Experts if on else Llama4TextExperts
+    for experts in experts_of(moe):
+        experts.__class__ = MXFP8Llama4Experts if on else Llama4TextExperts
     moe.__class__ = MXFP8Llama4Moe if on else Llama4TextMoe

@@ -10,12 +10,33 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ...layer.adapter import Adapter
+from ...weights.frozen import FrozenWeight, refuse_change
 from .experts import matrices
 
 
 def patch(is_ours: Callable[[nn.Module], bool]) -> None:
     if find_spec("peft") is None:
         return
+    _check_before_merging()
+    _take_factors(is_ours)
+
+
+def _check_before_merging() -> None:
+    """PEFT drops each adapter as it merges it, so a refusal halfway would lose some."""
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+
+    stock = BaseTuner._check_merge_allowed
+
+    def check(tuner: Any) -> None:
+        bases = [m.get_base_layer() for m in tuner.modules() if isinstance(m, BaseTunerLayer)]
+        if any(isinstance(p, FrozenWeight) for base in bases for p in base.parameters()):
+            refuse_change("`merge`")
+        stock(tuner)
+
+    BaseTuner._check_merge_allowed = check  # type: ignore[assignment, method-assign]
+
+
+def _take_factors(is_ours: Callable[[nn.Module], bool]) -> None:
     from peft.tuners.lora import layer
 
     wrapper_class: Any = getattr(layer, "ParamWrapper", None)

@@ -18,6 +18,10 @@ def _route(router: Any, x: Tensor, normalizes: bool, backend: str) -> tuple[Tens
     return logits_TE, scores_TK, ids_TK
 
 
+def _normalizes(router: Any) -> bool:
+    return bool(getattr(router, "norm_topk_prob", True))
+
+
 def _agrees(kind: Any, normalizes: bool) -> bool:
     """Each family has a class of its own, and releases change them, so this tries the class.
 
@@ -42,10 +46,11 @@ def _patch(kind: Any) -> None:
 
     @wraps(stock)
     def forward(router: Any, *args: Any, **kwargs: Any) -> Any:
-        options = getattr(router, "mxfp8_route", None)
-        if options is None or len(args) != 1 or kwargs or isinstance(router.weight, DTensor):
-            return stock(router, *args, **kwargs)
-        return _route(router, args[0], *options)
+        tried = getattr(router, "mxfp8_route", None)
+        is_plain = len(args) == 1 and not kwargs and not isinstance(router.weight, DTensor)
+        if tried and tried[0] == _normalizes(router) and is_plain:
+            return _route(router, args[0], *tried)
+        return stock(router, *args, **kwargs)
 
     kind.forward = forward
 
@@ -55,7 +60,7 @@ def fuse(module: Any, backend: str) -> None:
     kind: Any = type(module)
     if not kind.__name__.endswith("Router"):
         return
-    normalizes = getattr(module, "norm_topk_prob", True)
+    normalizes = _normalizes(module)
     if _agrees(kind, normalizes):
         _patch(kind)
         module.mxfp8_route = normalizes, backend

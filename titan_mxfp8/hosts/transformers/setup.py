@@ -36,9 +36,24 @@ def refusal(name: str, module: nn.Module, fix: str) -> ValueError:
     )
 
 
-def count(experts: Any) -> None:
-    """A forward pass that finds fewer runs under expert parallelism, whichever config says so."""
+class _Registers:
+    """Plugs us into the process that unpickles a model."""
+
+    def __init__(self) -> None:
+        register()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Registers, ()
+
+
+def prepare(experts: Any) -> None:
+    # A forward pass that finds fewer runs under expert parallelism, whichever config says so.
     experts.mxfp8_num_experts = experts.down_proj.shape[0]
+    experts.mxfp8_registers = _Registers()
+
+
+def _is_converted(module: nn.Module) -> bool:
+    return any(hasattr(part, "mxfp8_options") for part in module.modules())
 
 
 def _follow(model: nn.Module, implementation: Any) -> None:
@@ -46,14 +61,16 @@ def _follow(model: nn.Module, implementation: Any) -> None:
     wanted = NAME in (implementation.values() if type(implementation) is dict else [implementation])
     for name, module in model.named_modules():
         if isinstance(module, llama4.MXFP8Llama4Moe):
-            llama4.switch(module, wanted or hasattr(llama4.experts_of(module), "mxfp8_options"))
+            llama4.switch(module, wanted or _is_converted(module))
         elif wanted and isinstance(module, llama4.Llama4TextMoe):
             llama4.check(name, module)
             llama4.switch(module, True)
         elif wanted and is_foreign(name, module):
             raise refusal(name, module, f'Load this model without experts_implementation="{NAME}".')
-        elif wanted and takes_implementation(module):
-            count(module)
+        elif wanted and _is_served(module):
+            prepare(module)
+        elif _is_served(module) and not _is_converted(module):
+            vars(module).pop("mxfp8_registers", None)
 
 
 @cache
