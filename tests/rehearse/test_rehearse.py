@@ -133,12 +133,21 @@ def test_other_layouts_run(options):
     assert rehearsed("mxfp8", options)["bytes"]["reduce_scatter"]["network"] > 0
 
 
+def test_it_outlasts_a_short_schedule():
+    short = ["--training.steps=2", "--lr_scheduler.total_steps=2", "--lr_scheduler.decay_ratio=0"]
+    assert rehearsed("mxfp8", short)["step_ms"] > 0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (degrees(dp=8), "need a multiple of 8 ranks, but the job has 4. Change --gpus"),
         (degrees(pp=2), "cannot be rehearsed. .* --gpus 2 and its --model_args.n_layers"),
         (["--model_args.n_layer=2"], 'unknown key model_args.n_layer. Did you mean "n_layers"'),
+        (
+            [*degrees(ep=2), "--mxfp8.exchange=peer_memory"],
+            '^mxfp8.exchange is "peer_memory", but peer memory needs GPUs. Use [^.]*.$',
+        ),
         (["--model.flavor=16B"], "with no GPU a rehearsal takes at most"),
     ],
 )

@@ -8,6 +8,9 @@ from titan_mxfp8.tools.train.config import load_config
 
 DEMO = find_config("demo").read_text()
 PIPELINE, TENSOR = (f"--parallelism.{kind}_parallel_degree 2" for kind in ("pipeline", "tensor"))
+SCHEDULE = "--parallelism.pipeline_parallel_schedule"
+SPLIT = f"{PIPELINE} {SCHEDULE} InterleavedZeroBubble"
+RESHARD = "--parallelism.fsdp_reshard_after_forward always"
 
 
 def load_text(tmp_path, text, *options, encoding="utf-8"):
@@ -144,6 +147,15 @@ def test_a_file_that_is_not_utf8(tmp_path):
         ("demo", "--job.custom_config_module math", "has no dataclass JobConfig"),
         ("demo", f"{PIPELINE} --model.name qwen3 --model.flavor tiny", "cannot pipeline qwen3"),
         ("demo", f"{PIPELINE} --validation.seq_len 64", "batches of one shape"),
+        ("demo", f"{PIPELINE} {SCHEDULE} DualPipeV", "cannot validate under DualPipeV"),
+        ("demo", f"{PIPELINE} {SCHEDULE} zbvzerobubble", "cannot validate under zbv"),
+        ("demo", f"{SPLIT} {RESHARD}", "loses gradients"),
+        (
+            "demo",
+            f"{SPLIT} --activation_checkpoint.mode selective"
+            " --activation_checkpoint.selective_ac_option op",
+            "recomputes twice",
+        ),
         ("demo", f"{TENSOR} --validation.seq_len 15", "must be a multiple of 2"),
         ("demo", f"{TENSOR} --parallelism.enable_async_tensor_parallel", "needs compile.enable"),
         ("demo", "--steps 3", "unknown key steps"),
@@ -167,12 +179,23 @@ def test_bad_command_lines(source, words, message):
             2,
             "at least two FSDP ranks",
         ),
+        (f"{TENSOR} --model.name gpt_oss --model.flavor tiny", 2, "mixes bf16 and fp32"),
         ("--checkpoint.create_seed_checkpoint", 1, "checkpoint.enable"),
     ],
 )
 def test_configs_that_do_not_fit_the_ranks(words, ranks, message):
     with pytest.raises(UsageError, match=message):
         check_world(load_config("demo", words.split()), ranks)
+
+
+def test_a_schedule_from_a_file_may_reshard_unless_it_has_weight_passes(tmp_path):
+    csv = tmp_path / "schedule.csv"
+    words = f"{PIPELINE} {RESHARD} --validation.no-enable {SCHEDULE}_csv {csv}".split()
+    csv.write_text("0F0,0B0\n1F0,1B0\n")
+    assert load_config("demo", words).parallelism.fsdp_reshard_after_forward == "always"
+    csv.write_text("0F0,0I0,0W0\n1F0,1I0,1W0\n")
+    with pytest.raises(UsageError, match="loses gradients"):
+        load_config("demo", words)
 
 
 @pytest.mark.parametrize("key", ["profiling.enable_memory_snapshot", "training.enable_cpu_offload"])

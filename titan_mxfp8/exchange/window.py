@@ -40,6 +40,9 @@ class NoPeerMemory(UsageError):
         )
         self.reason = reason
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.reason,)  # or a copy would wrap the message again
+
 
 def first_reason(reason: str | None, group: dist.ProcessGroup | None) -> str | None:
     """Among the ranks of the group, or with None of the whole job. A collective."""

@@ -22,6 +22,7 @@ from titan_mxfp8.hosts.titan.graphs import use_graphs
 from titan_mxfp8.hosts.titan.lookahead import load_batches_on_a_side_stream
 from titan_mxfp8.hosts.titan.model_args import model_args_of
 from titan_mxfp8.hosts.titan.moe import parallel_experts
+from titan_mxfp8.hosts.titan.schedules import check_schedule
 from titan_mxfp8.hosts.titan.stock_mx import MXFP8_CONVERTERS
 
 
@@ -39,6 +40,7 @@ def _extend(trainer_class: type[Trainer]) -> None:
     @functools.wraps(build)
     def __init__(trainer: Trainer, job_config: JobConfig) -> None:
         check_settings(job_config)
+        check_schedule(job_config)
         if not (is_on := {*MXFP8_CONVERTERS} & set(job_config.model.converters)):
             logger.warning('MXFP8 is off and [mxfp8] has no effect: no converter is "mxfp8".')
         build(trainer, job_config)

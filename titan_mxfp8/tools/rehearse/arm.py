@@ -52,6 +52,8 @@ _QUIET = (
     "metrics.enable_wandb=false",
     "job.save_config_file=None",
     "comm.mode=default",
+    "training.steps=1000000",  # the timing must not outlast the learning rate's schedule
+    "lr_scheduler.total_steps=None",
 )
 
 
@@ -194,6 +196,8 @@ def _measure(trainer: Rehearsal, sent: mirror.Bytes, say: Callable[[str], None])
 def _to_fit(config: JobConfig) -> list[str]:
     """The settings that would save memory, the cheapest first."""
     training, advice = config.training, []
+    if exchange.wants_graphs(config):
+        advice.append("--training.cuda_graph false")
     if config.activation_checkpoint.mode != "full":
         advice.append("--activation_checkpoint.mode full")
     if config.parallelism.fsdp_reshard_after_forward == "never":

@@ -17,6 +17,7 @@ from titan_mxfp8.hosts.titan.checkpoints import check_settings
 from titan_mxfp8.hosts.titan.converter import refuse_deepep
 from titan_mxfp8.hosts.titan.flavors import FLAVORS
 from titan_mxfp8.hosts.titan.model_args import flavor_of
+from titan_mxfp8.hosts.titan.schedules import check_schedule
 
 _EP_NEEDS_FSDP = ("deepseek_v3", "gpt_oss", "llama4")
 _DEGREES = {
@@ -53,6 +54,7 @@ def check_values(config: JobConfig) -> None:
     _check_names(config)
     flavor_of(config)
     _check_combinations(config)
+    check_schedule(config)
     _check_validation(config)
     check_settings(config)
     # Before the model is built, which imports DeepEP and would ask the user to install it.
@@ -205,6 +207,13 @@ def check_world(config: JobConfig, world_size: int, flag: str = "--nproc") -> No
             f"{source}: with expert parallelism, TorchTitan needs at least two FSDP ranks for "
             f"{config.model.name}, but the other degrees take all {world_size}. Raise {flag}, or "
             "lower parallelism.tensor_parallel_degree."
+        )
+
+    has_no_autocast = degrees.tensor_parallel_degree > 1 and fsdp == 1
+    if has_no_autocast and config.model.name == "gpt_oss" and training.dtype != "bfloat16":
+        raise UsageError(
+            f"{source}: gpt_oss mixes bf16 and fp32 weights, so with tensor parallelism it needs "
+            f'at least two FSDP ranks. Raise {flag}, or set training.dtype = "bfloat16".'
         )
 
     data_ranks = world_size * max(shard, 1) * degrees.data_parallel_replicate_degree // dense
