@@ -110,7 +110,7 @@ class Conversion(conversion.Conversion):
         return takes_implementation(module) or module in self.llama4_layers
 
     def is_converted(self, moe: nn.Module) -> bool:
-        return hasattr(moe, "mxfp8_options")
+        return setup.is_converted(moe)
 
     def experts_name(self, name: str) -> str:
         return name

@@ -52,7 +52,7 @@ def prepare(experts: Any) -> None:
     experts.mxfp8_registers = _Registers()
 
 
-def _is_converted(module: nn.Module) -> bool:
+def is_converted(module: nn.Module) -> bool:
     return any(hasattr(part, "mxfp8_options") for part in module.modules())
 
 
@@ -61,7 +61,7 @@ def _follow(model: nn.Module, implementation: Any) -> None:
     wanted = NAME in (implementation.values() if type(implementation) is dict else [implementation])
     for name, module in model.named_modules():
         if isinstance(module, llama4.MXFP8Llama4Moe):
-            llama4.switch(module, wanted or _is_converted(module))
+            llama4.switch(module, wanted or is_converted(module))
         elif wanted and isinstance(module, llama4.Llama4TextMoe):
             llama4.check(name, module)
             llama4.switch(module, True)
@@ -69,7 +69,7 @@ def _follow(model: nn.Module, implementation: Any) -> None:
             raise refusal(name, module, f'Load this model without experts_implementation="{NAME}".')
         elif wanted and _is_served(module):
             prepare(module)
-        elif _is_served(module) and not _is_converted(module):
+        elif _is_served(module) and not is_converted(module):
             vars(module).pop("mxfp8_registers", None)
 
 
